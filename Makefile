@@ -9,7 +9,7 @@ GRPC := .venv/flwr-1.39.0
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-slow test-oldest test-grpc bench lint install
+.PHONY: demo test test-slow test-oldest test-grpc test-wheel claims bench lint install
 
 demo: $(INSTALLED)
 	$(BIN)/fedext compare
@@ -26,6 +26,16 @@ test-oldest: $(OLDEST)/.installed
 
 test-grpc: $(GRPC)/.installed
 	$(GRPC)/bin/python -m pytest tests/deploy
+
+test-wheel:
+	PYTHON=$(PYTHON) .ci/wheel
+
+# Every file in studies/, going on from what is done. Without FASHION_MNIST_DIR, the data is downloaded.
+claims: $(patsubst studies/%.toml,claim-%,$(wildcard studies/*.toml))
+
+claim-%: studies/%.toml $(INSTALLED)
+	$(BIN)/fedext compare $< --resume --out runs/claims/$* \
+		$(if $(FASHION_MNIST_DIR),$(if $(filter synthetic,$*),,--data-dir $(FASHION_MNIST_DIR)))
 
 bench: $(FLOWER)/.installed $(PFL)/.installed
 	$(BIN)/python -m benchmarks.speed $(FLOWER)/bin/python $(PFL)/bin/python

@@ -56,6 +56,7 @@ def test_the_experiment_file_runs(tmp_path):
 COMMANDS = [
     line
     for page in PAGES
+    if page.name != "tutorial.md"  # its commands depend on one another: see test_tutorial.py
     for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.S | re.M)
     for line in block.splitlines()
     if line.startswith("fedext ") and not re.search(r"\[OPTIONS|FOLDER|path/to", line)

@@ -3,10 +3,13 @@
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 from fedext.cli import calibrate, compare, deploy, report, run, timing
+from fedext.cli.blame import users_line
 from fedext.cli.options import Parser
 from fedext.core.errors import FedextError, SettingError
 
@@ -15,6 +18,7 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
+    parser.add_argument("--version", action="version", version=f"fedext {metadata.version('fedext')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (compare, run, report, timing, deploy, calibrate):
         command.register(commands)
@@ -26,10 +30,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.experiment = Path(unknown.pop(0))  # argparse finds no optional positional after an option
         if unknown:
             hint = "" if unknown[0].startswith("-") else " To give several values, repeat the option."
+            if unknown[0] == "--resume":
+                hint = " Leave it out: 'deploy server' always resumes, and the other commands cannot."
             arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
         arguments.command(arguments)
-    except (FedextError, OSError) as error:
-        first_line = str(error).partition("\n")[0]
+    except Exception as error:
+        where = users_line("".join(traceback.format_exception(error)))
+        is_expected = isinstance(error, FedextError | OSError)
+        if os.getenv("FEDEXT_TRACEBACK") or not (is_expected or where):
+            raise
+        first_line = str(error).partition("\n")[0] + where
+        if not is_expected:
+            first_line = f"{type(error).__name__}: {first_line}. For the whole traceback, set FEDEXT_TRACEBACK=1."
         print(f"fedext: error: {first_line}", file=sys.stderr)
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt as interruption:

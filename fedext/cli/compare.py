@@ -10,6 +10,7 @@ def register(commands: Commands) -> None:
     summary = "train several strategies on the same data and devices; with no options, the demo"
     parser = add_command(commands, "compare", summary, compare)
     add_experiment_options(parser, f"repeat it for several (default: {', '.join(DEMO_STRATEGIES)})")
+    parser.add_argument("--resume", action="store_true", help="go on with the study in --out, keeping what is done")
 
 
 def compare(arguments: argparse.Namespace) -> None:

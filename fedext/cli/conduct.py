@@ -6,34 +6,65 @@ from pathlib import Path
 
 from fedext.cli import output
 from fedext.cli.progress import Progress, quiet_flower
-from fedext.experiment import runner
+from fedext.core.errors import SettingError
+from fedext.experiment import earlier, runner
 from fedext.experiment.spec import Spec
-from fedext.report import ranking
+from fedext.experiment.tuning import SCORES_FILE
+from fedext.report import answer, ranking
 from fedext.report.history import History, read_history
+from fedext.report.label import LABEL_FILE
 
 
 def conduct(spec: Spec, out: Path | None) -> None:
-    if not spec.resume:
-        output.refuse_taken(out)
+    if out and not spec.resume:
+        _refuse_taken(out)
     progress = Progress(spec.metric)
     with quiet_flower(progress):
-        trials = runner.prepare(spec)
+        comparisons = runner.prepare(spec)
+        for name, comparison in comparisons.items() if out else ():
+            _check_folder(Path(out or "", name), comparison, spec.resume)
         out = output.make_folder(out)
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
-        output.console().print(
-            ", ".join(f"{name}: {value}" for name, value in trials[0].description.items()), soft_wrap=True
-        )
         try:
-            with progress:
-                folders = runner.run_all(trials, out, progress.watch)
+            rankings = {out / name: _present(one, output.make_folder(out / name)) for name, one in comparisons.items()}
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"To see what was done: fedext report {shlex.quote(str(out))}") from None
+            folder = shlex.quote(str(out))
+            raise KeyboardInterrupt(
+                f"To go on, add --resume --out {folder}. To see what was done: fedext report {folder}"
+            ) from None
         finally:
             gc.unfreeze()
-    runs = [read_history(folder) for folder in folders]
-    output.publish(runs, out)
-    if spec.app and (best := ranking.fastest(ranking.make_rows(runs))):
+    if len(rankings) > 1:
+        output.publish_study(rankings, out)
+
+
+def _check_folder(folder: Path, comparison: runner.Comparison, resume: bool) -> None:
+    if resume:
+        earlier.refuse_other_task(comparison.first, folder)
+    else:
+        _refuse_taken(folder)
+
+
+def _refuse_taken(folder: Path) -> None:
+    if folder.is_dir() and any(any(folder.glob(pattern)) for pattern in (SCORES_FILE, f"*/{LABEL_FILE}")):
+        raise SettingError(
+            f"--out {folder} already holds a run. Add --resume to go on with it, or choose another folder."
+        )
+    output.refuse_taken(folder)
+
+
+def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
+    task = comparison.first.description
+    output.console().print(", ".join(f"{name}: {value}" for name, value in task.items()), soft_wrap=True)
+    with Progress(comparison.first.spec.metric) as progress, quiet_flower(progress):
+        runs = [read_history(folder) for folder in comparison.run(out, progress)]
+    ranked = output.publish(runs, out)
+    if comparison.is_tuned:
+        print(f"Tuning: {out / runner.TUNING_FILE}, and the best settings in {out / runner.BEST_FILE}")
+    can_advise = comparison.first.spec.app and len(ranked.standings) > 1 and not answer.broken_nodes(ranked)
+    if can_advise and (best := ranking.fastest(ranking.make_rows(runs))):
         print(_advice(best))
+    return ranked
 
 
 def _advice(run: History) -> str:
@@ -41,8 +72,7 @@ def _advice(run: History) -> str:
     if "concurrency" not in arguments:
         return f"Flower's own {name} serves this app best."
     first = ""
-    if name == "FedOpt":
-        optimizer = arguments["server_optimizer"]
+    if name == "FedOpt" and (optimizer := arguments["server_optimizer"]):
         first = f"Momentum(beta={optimizer['beta']}), " if "beta" in optimizer else f"{optimizer['type']}(), "
     call = f"{name}({first}concurrency={arguments['concurrency']})"
     return f"In your ServerApp, use {call} from fedext.strategies. For as long a run, num_rounds={run.versions}."

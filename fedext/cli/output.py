@@ -14,13 +14,17 @@ from rich.table import Table
 
 from fedext.core.errors import SettingError
 from fedext.grids.threads import environment
-from fedext.report import ranking, summary
+from fedext.report import answer, latex, study, summary, table
+from fedext.report.formats import printable
 from fedext.report.history import History
 from fedext.report.label import LABEL_FILE
 from fedext.report.nodes import health
+from fedext.report.ranking import Ranking, make_rows, rank
+from fedext.runtime.files import replacing
 from fedext.runtime.folder import RUN_FILE
 
 PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE = "report.html", "summary.csv", "per_client.csv"
+TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex", "report-figures"
 RUNS_FOLDER = Path("runs")
 _WIDEST_CELL = 28
 
@@ -73,32 +77,28 @@ def run_folder(out: Path | None) -> Iterator[Path]:
 
 
 def print_table(lines: Sequence[Mapping[str, str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(lines[0]):
         widest = min(max(len(text) for text in (*heading.split(), *(line[heading] for line in lines))), _WIDEST_CELL)
-        table.add_column(
+        shown.add_column(
             heading, justify="right" if index else "left", width=max(widest, min(len(heading), 8)), overflow="fold"
         )
     for line in lines:
-        table.add_row(*map(_printable, line.values()))
-    console().print(table)
+        shown.add_row(*map(printable, line.values()))
+    console().print(shown)
 
 
-def _printable(text: str) -> str:
-    """A node's error is a stranger's text, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def publish(runs: Sequence[History], out: Path) -> None:
-    rows = ranking.make_rows(runs)
+def publish(runs: Sequence[History], out: Path) -> Ranking:
+    """Print the table and the answer, and write the page, the tables and the figures into `out`."""
+    rows = make_rows(runs)
+    ranking = rank(rows)
     summary.write_csv(summary.summary_lines(rows), out / SUMMARY_FILE)
     if by_client := summary.client_lines(rows):
         summary.write_csv(by_client, out / CLIENTS_FILE)
-    print_table(summary.table(rows))
-    for nodes in filter(None, map(health, runs)):
-        console().print(_printable(nodes.heading), soft_wrap=True)
-        print_table(nodes.lines)
-    console().print(ranking.verdict(rows), style="bold", soft_wrap=not console().is_terminal)
+    summary.write_csv(table.numbers(ranking), out / TABLE_FILE)
+    with replacing(out / LATEX_FILE) as scratch:
+        scratch.write_text(latex.tabular(ranking), encoding="utf-8")
+    _print_answer(ranking)
     # Matplotlib would otherwise leave its font cache in the user's home.
     with (
         tempfile.TemporaryDirectory() as cache,
@@ -106,5 +106,32 @@ def publish(runs: Sequence[History], out: Path) -> None:
     ):
         from fedext.report.page import write_page
 
-        write_page(rows, out / PAGE_FILE)
+        write_page(ranking, out / PAGE_FILE, out / FIGURES_FOLDER)
     print(f"Report: {out / PAGE_FILE}\nTable:  {out / SUMMARY_FILE}")
+    print(f"For a paper: {out / FIGURES_FOLDER}, {LATEX_FILE} and {TABLE_FILE}")
+    return ranking
+
+
+def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> None:
+    """Write the page that lists a study's conditions. `rankings` holds what `publish` gave for each folder in `out`."""
+    study.write_index({folder / PAGE_FILE: ranking for folder, ranking in rankings.items()}, out / PAGE_FILE)
+    print(f"All conditions: {out / PAGE_FILE}")
+
+
+def _print_answer(ranking: Ranking) -> None:
+    # What is left fits into 80 columns.
+    lines, left_out = [], ["Participation", *(("Updates to target", "Bytes to target") if ranking.has_repeats else ())]
+    for line in table.cells(ranking):
+        cells = {heading: cell for heading, cell in line.items() if heading not in left_out}
+        lines.append({heading: cell.text for heading, cell in cells.items()})
+        if any(cell.range for cell in cells.values()):
+            lines.append({heading: "-".join(cell.range or ()) for heading, cell in cells.items()})
+    print_table(lines)
+    for note in filter(None, (table.explanation(ranking), *answer.tuning_notes(ranking))):
+        console().print(printable(note), soft_wrap=True)
+    for nodes in filter(None, map(health, ranking.runs)):
+        console().print(printable(nodes.heading), soft_wrap=True)
+        print_table(nodes.lines)
+    for text, style in ((answer.headline(ranking), "bold"), (answer.caveat(ranking), None)):
+        if text:
+            console().print(printable(text), style=style, soft_wrap=not console().is_terminal)

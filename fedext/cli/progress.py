@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import rich.progress
 
+from fedext.cli.blame import users_line
 from fedext.cli.output import console
-from fedext.core.target import main_metric
+from fedext.core.target import PERSONAL, main_metric
 from fedext.report.formats import format_metric, format_seconds
 from fedext.runtime import flower
 from fedext.runtime.settings import EventCallback
@@ -20,6 +21,7 @@ class Progress:
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
         self._prefix = ""
+        self._sweeps: dict[str, rich.progress.TaskID] = {}
         self._console = console(stderr=True)
         self._bars = rich.progress.Progress(
             rich.progress.TextColumn("{task.description}", markup=False),
@@ -41,19 +43,28 @@ class Progress:
     def warn(self, text: str) -> None:
         self._console.print(self._prefix + text, style="yellow", soft_wrap=not self._console.is_terminal)
 
+    def tuned(self, name: str, done: int, total: int, best: str) -> None:
+        if name not in self._sweeps:
+            self._sweeps[name] = self._bars.add_task(f"tuning {name}", total=total, status="")
+        self._bars.update(self._sweeps[name], completed=done, status=f"{done} of {total} settings")
+        if not self._console.is_terminal and (done == total or not done % max(1, total // _PLAIN_LINES)):
+            self._console.print(f"{name:<16} tuning, {done} of {total} settings. Best so far: {best}", soft_wrap=True)
+
     @contextmanager
     def watch(self, name: str, rounds: int | None, seconds: float | None) -> Iterator[EventCallback]:
         self._prefix = f"{name}: "
         bar = self._bars.add_task(name, total=1, status="starting")
         score, lines_printed = "-", 0
-        scored_by: str | None = None  # the server, or else the clients
+        # The server, or else the clients.
+        scored_by = "federated_evaluate" if str(self._metric).startswith(PERSONAL) else None
 
         def on_event(event: Mapping[str, Any]) -> None:
             nonlocal score, scored_by, lines_printed
             if is_score := event["kind"] == scored_by or (scored_by is None and event["kind"].endswith("evaluate")):
                 scored_by, metrics = event["kind"], event["metrics"] or {}
                 self._metric = self._metric or main_metric(metrics)
-                score = format_metric(self._metric, metrics.get(self._metric))
+                shared = str(self._metric).removeprefix(PERSONAL)
+                score = format_metric(self._metric, metrics.get(self._metric, metrics.get(shared)))
             elif event["kind"] not in ("aggregate", "end"):
                 return
             done = max(event["time"] / seconds if seconds else 0, event["version"] / rounds if rounds else 0)
@@ -69,6 +80,7 @@ class Progress:
 
         yield on_event
         self._bars.update(bar, completed=1)
+        self._prefix = ""
 
 
 @contextmanager
@@ -93,4 +105,4 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == flower.log.name:
-            self._progress.warn(record.getMessage().partition("\n")[0])
+            self._progress.warn(record.getMessage().partition("\n")[0] + users_line(record.getMessage()))

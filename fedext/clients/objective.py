@@ -1,5 +1,6 @@
 """A model's loss on a batch, and its scores on a data set."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from fedext.core.errors import SettingError
 Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
 _EVALUATION_BATCH = 256
+_LARGEST_EXPONENT = 700.0  # of a float64
 
 
 def forward(model: nn.Module, inputs: Any) -> Any:
@@ -61,9 +63,9 @@ def _is_on_cuda(module: nn.Module) -> bool:
 
 @torch.no_grad()
 def score(model: nn.Module, data: Batches, loss: Loss) -> dict[str, float]:
-    """Return the mean loss and, if the model is a classifier, the accuracy."""
+    """Return the mean loss and, for a classifier, the accuracy. One of sequences also has a perplexity."""
     model.eval()
-    total_loss, correct, labelled = 0.0, 0, 0
+    total_loss, correct, labelled, surprise, tokens = 0.0, 0, 0, 0.0, 0
     for (inputs, targets), size in data.in_order(_EVALUATION_BATCH):
         outputs = forward(model, inputs)
         total_loss += float(loss(outputs, targets)) * size
@@ -71,7 +73,11 @@ def score(model: nn.Module, data: Batches, loss: Loss) -> dict[str, float]:
             known = targets >= 0  # PyTorch marks padding with a negative label
             correct += int((outputs.argmax(1) == targets).sum())
             labelled += int(known.sum())
+            if targets.ndim == 2:
+                each = nn.functional.cross_entropy(outputs, targets.clamp(min=0).long(), reduction="none")
+                surprise, tokens = surprise + float(each[known].sum()), labelled
     scores = {"loss": total_loss / data.size} if data.size else {}
+    scores |= {"perplexity": math.exp(min(surprise / tokens, _LARGEST_EXPONENT))} if tokens else {}
     return scores | ({"accuracy": correct / labelled} if labelled else {})
 
 

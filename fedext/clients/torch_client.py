@@ -123,7 +123,7 @@ class TorchClient(ClientApp):
         config = merged_config(records.config_of(message.content), context)
         data = self._batches(self._data, context)
         order_seed, sample_seed = draw_seeds()
-        model = self._model(_arrays_of(message))
+        model = self._model(records.model_of(message)[1])
         if not data.size:
             return idle_task(model, config).reply(message)
         batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
@@ -147,7 +147,7 @@ class TorchClient(ClientApp):
         data = self._batches(self._test_data, context)
         if not data.size:  # as an error, since Flower's strategies refuse a reply with fewer metrics than the others
             return flower.error_reply(message, flower.CLIENT_RAISED, "the node has no test data")
-        scores = score(self._model(_arrays_of(message)), data, self._loss)
+        scores = score(self._model(records.model_of(message)[1]), data, self._loss)
         if records.config_of(message.content).get(keys.EVALUATE_PERSONAL):
             own = personal_arrays(context.state)  # until its first task, a node has only the shared model
             personal = score(self._model(own), data, self._loss) if own else scores
@@ -192,7 +192,3 @@ def pick_device(device: str | torch.device) -> torch.device:
     if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
         raise SettingError(f"This machine has no CUDA device {str(device)!r}. Choose cpu or auto.")
     return chosen
-
-
-def _arrays_of(message: Message) -> ArrayRecord:
-    return next(iter(records.array_records(message.content).values()))

@@ -38,7 +38,7 @@ class Trained:
 
     def reply(self, request: Message) -> Message:
         """Return the reply of a Message API client. Arrays go back under the names that they came with."""
-        name, sent = next(iter(records.array_records(request.content).items()))
+        name, sent = records.model_of(request)
         arrays = self.arrays
         if sent.keys() != set(self._model_names):
             names = dict(zip(self._model_names, sent, strict=True))

@@ -7,11 +7,16 @@ from dataclasses import dataclass, field
 from fedext.core import checks
 from fedext.core.errors import SettingError
 
+PERSONAL = "personal-"  # before the name of a metric of the nodes' own models
 _LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(^|[\W_])(err|ppl|nll|r?mse|mae|mape|wer|cer)($|[\W_])", re.I)
 
 
 def is_accuracy(metric: str | None) -> bool:
     return bool(re.search(r"accuracy|(^|[\W_])acc($|[\W_])", metric or "", re.I))
+
+
+def is_lower_better(metric: str) -> bool:
+    return bool(_LOWER_IS_BETTER.search(metric))
 
 
 def main_metric(names: Collection[str]) -> str | None:
@@ -35,9 +40,7 @@ class Target:
     @classmethod
     def best_of(cls, metric: str, values: Iterable[float]) -> "Target":
         """Aim for the best of these values, judging by the metric's name whether lower is better."""
-        return (
-            cls(metric, at_most=min(values)) if _LOWER_IS_BETTER.search(metric) else cls(metric, at_least=max(values))
-        )
+        return cls(metric, at_most=min(values)) if is_lower_better(metric) else cls(metric, at_least=max(values))
 
     @property
     def level(self) -> float:

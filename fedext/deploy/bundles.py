@@ -37,7 +37,7 @@ port = {port}
 partition-id = {partition}
 num-partitions = {partitions}
 device = "auto"  # CUDA if there is one; or cpu, cuda, cuda:N
-# This device's own data: a .npz file, a folder of idx files, or "module:function".
+# This device's own data: a .csv or .npz file, a folder like the server's --data-dir, or "module:function".
 # "partition" is for rehearsals: the device takes its share of the experiment's data set, as in the simulation.
 data = "partition"
 """

@@ -140,8 +140,10 @@ def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None)
         return Finding("data", Grade.WARNING, "It is checked against the server's experiment, once that is reached.")
     try:
         task = Task.from_json(needs["task"])
-        task.model_builder()
+        recipe = task.recipe()
+        recipe.model_builder()  # before the data, which may take long
         train, test = load_node_data(task, node_config)
+        recipe.client_app([train], [test], "cpu")
     except SettingError as error:
         return Finding("data", Grade.FAULT, str(error))
     source = node_config["data"]

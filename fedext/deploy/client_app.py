@@ -8,7 +8,6 @@ from flwr.clientapp import ClientApp
 
 from fedext.clients.durable import DurableState
 from fedext.clients.mods import CallNext
-from fedext.clients.torch_client import TorchClient
 from fedext.deploy.node_data import load_node_data
 from fedext.deploy.task import CONFIG_KEY, Task
 from fedext.runtime import records
@@ -34,4 +33,4 @@ def handle(message: Message, context: Context) -> Message:
     task = Task.from_json(records.config_of(message.content)[CONFIG_KEY])
     train, test = load_node_data(task, context.node_config)
     device = str(context.node_config.get("device", "auto"))
-    return TorchClient(task.model_builder(), lambda _: train, test_data=lambda _: test, device=device)(message, context)
+    return task.recipe().client_app(lambda _: train, lambda _: test, device)(message, context)

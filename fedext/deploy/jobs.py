@@ -18,10 +18,10 @@ def make_job(spec: Spec, bundle: ServerBundle, out: Path) -> Job:
         return Job(spec.app, {"out": str(out.resolve())} if "out" in declared else {}, out)
     from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 
-    if spec.clients is None:  # a device that is added later must not change the split
-        earlier = read_file(out).task if (out / LABEL_FILE).exists() else {}
-        spec = dataclasses.replace(spec, clients=earlier.get("clients", max(1, bundle.partitions)))
-    task = Deployment(spec).task
+    if spec.clients is None and (out / LABEL_FILE).exists():  # a device that is added later must not change the split
+        spec = dataclasses.replace(spec, clients=read_file(out).task.get("clients"))
+    task = Deployment(spec, devices=max(1, bundle.partitions)).task
+    spec = dataclasses.replace(spec, clients=task.clients)
     with bundle.claimed():
         write_experiment(spec, experiment := bundle.state / "experiment.toml")
     run_config = {"experiment": str(experiment), "out": str(out.resolve())}

@@ -13,13 +13,19 @@ from fedext.deploy.node import supernode
 from fedext.deploy.processes import free_port
 from fedext.deploy.server import Server
 from fedext.experiment.fleets import make_fleet
-from fedext.experiment.spec import LOCAL_NODES, Spec
+from fedext.experiment.spec import LOCAL_NODES, Spec, is_table
 
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
     """Start a SuperNode for each client, with TLS and authentication as on many machines."""
     count = len(make_fleet(spec, spec.clients or LOCAL_NODES, 0))
-    own = {"data-dir": str((spec.data_dir or Path("data")).resolve())} if spec.dataset != "digits" else {}
+    if spec.app is None:
+        from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
+
+        count = Deployment(spec, devices=count).task.clients
+    data_dir = ((spec.data_dir or Path()) / spec.dataset).parent if is_table(spec.dataset) else spec.data_dir
+    folders = {"data-dir": data_dir, "code-dir": spec.code_dir}
+    own = {name: str(folder.resolve()) for name, folder in folders.items() if folder is not None}
     with tempfile.TemporaryDirectory(prefix="fedext-") as scratch, ExitStack() as nodes:
         names = [f"node-{index}" for index in range(count)]
         first, *others = bundles.create(Path(scratch), credentials.LOOPBACK, free_port(), names)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import tomli_w
 
-from fedext.core.errors import RunError
+from fedext.core.errors import RunError, SettingError
 from fedext.deploy import credentials
-from fedext.deploy.bundles import DeviceBundle, address
+from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.checkup import Grade, ask_server
 from fedext.deploy.control import flower_version, uses_grpc
 from fedext.deploy.processes import Child, flower_environment, free_port
@@ -27,12 +27,25 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
             contact = ask_server(bundle)
             if contact.is_reached and (faults := [f for f in contact.findings if f.grade is Grade.FAULT]):
                 raise RunError(faults[0].text)
+            if contact.needs:
+                _refuse_absent_data(bundle)
             if not contact.is_reached:
                 say(f"{contact.findings[0].text} Waiting for it.")
             with supernode(bundle, say) as child:
                 child.wait(None)
             say(f"The SuperNode has ended. Starting it again in {_RETRY_SECONDS:g} s.")
             time.sleep(_RETRY_SECONDS)
+
+
+def _refuse_absent_data(bundle: DeviceBundle) -> None:
+    """Only `fedext deploy check` loads the data: PyTorch would stay in this process's memory for good."""
+    source = str(bundle.node_config.get("data"))
+    if (
+        source != OWN_PARTITION
+        and ":" not in source
+        and not (path := bundle.folder / Path(source).expanduser()).exists()
+    ):
+        raise SettingError(f"This device's data, {path}, does not exist. Correct data in node.toml.")
 
 
 def supernode(bundle: DeviceBundle, say: Callable[[str], object], folder: Path | None = None) -> Child:

@@ -12,8 +12,13 @@ from torch.utils.data import TensorDataset
 from fedext.core.errors import SettingError
 from fedext.deploy.bundles import OWN_PARTITION
 from fedext.deploy.task import Task
-from fedext.tasks.datasets import DATASETS, share_out
-from fedext.tasks.references import resolve
+from fedext.experiment.inputs import load_data
+from fedext.experiment.spec import Spec, is_table
+from fedext.tasks import datasets
+from fedext.tasks.data import REGRESSION
+from fedext.tasks.recoding import recoded
+from fedext.tasks.references import resolve, search_in
+from fedext.tasks.table import read_device_table
 
 TrainAndTest: TypeAlias = tuple[Any, Any]
 
@@ -21,11 +26,14 @@ TrainAndTest: TypeAlias = tuple[Any, Any]
 def load_node_data(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
     if not isinstance(source := node_config.get("data"), str):
         raise SettingError(f'The node config must say where the data is: data = "PATH", or "{OWN_PARTITION}".')
+    if "code-dir" in node_config:
+        search_in(Path(str(node_config["code-dir"])))
     if source == OWN_PARTITION:
         return _own_partition(task, node_config)
     if (path := Path(source).expanduser()).is_dir():
-        data = DATASETS["fashion-mnist"](path)
-        loaded: TrainAndTest = (data.train, data.test)
+        loaded = _read_folder(path, task)
+    elif path.is_file() and is_table(source):
+        loaded = read_device_table(path, task.encoding)
     elif path.is_file():
         loaded = _read_npz(path, task)
     elif ":" in source:
@@ -41,14 +49,26 @@ def load_node_data(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
 
 def _own_partition(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
     index, folder = node_config.get("partition-id"), node_config.get("data-dir")
+    if is_table(task.dataset) and folder is None:
+        raise SettingError('The experiment is on a table. Give this device its rows, in node.toml: data = "own.csv".')
     if not isinstance(index, int) or not 0 <= index < task.clients:
         raise SettingError(
             f"The experiment has {task.clients} partitions, and this device's partition-id is {index}. Give it data "
             "of its own, or start a run with more --clients."
         )
-    data = DATASETS[task.dataset](None if folder is None else Path(folder))
-    train, test = share_out(data, task.partition, task.clients, task.seed)
+    data = load_data(Spec(dataset=task.dataset, data_dir=None if folder is None else Path(folder), **task.columns))
+    train, test = datasets.share_out(data, task.partition, task.clients, task.seed)
     return train[index], test[index]
+
+
+def _read_folder(path: Path, task: Task) -> TrainAndTest:
+    if task.dataset not in datasets.DATASETS or task.dataset == "digits":
+        raise SettingError(f"{path} is a folder, but {task.dataset} is not read from one. Correct data in node.toml.")
+    data = datasets.load(task.dataset, path)
+    if not task.encoding:
+        return data.train, data.test
+    train, test = (recoded(part, data.encoding, task.encoding, path) for part in (data.train, data.test))
+    return train, test
 
 
 def _read_npz(path: Path, task: Task) -> TrainAndTest:
@@ -96,5 +116,5 @@ def _refuse_misfit(dataset: Any, task: Task, source: str) -> None:
             f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {task.input_shape}."
         )
     labels = dataset.tensors[1] if type(dataset) is TensorDataset else torch.as_tensor(label)
-    if labels.min() < 0 or labels.max() >= task.classes:
+    if task.classes != REGRESSION and (labels.min() < 0 or labels.max() >= task.classes):
         raise SettingError(f"{source} has labels outside 0 to {task.classes - 1}.")

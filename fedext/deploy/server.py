@@ -106,6 +106,7 @@ class Server:
             control.admit_only(self._keys)
             self._say(f"Listening on {address(self._bundle.listen, self._bundle.port)}, with TLS.")
             on_ready()
+            self._say(f"Waiting up to {_ASSEMBLY_SECONDS:g} s for all {len(self._keys)} devices.")
             give_up = time.monotonic() + _ASSEMBLY_SECONDS
             while (absent := self._keys.keys() - control.online()) and time.monotonic() < give_up:
                 self._watch(superlink, control)

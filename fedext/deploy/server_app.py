@@ -2,7 +2,6 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
@@ -10,52 +9,81 @@ from flwr.serverapp import Grid, ServerApp
 from fedext.core.errors import SettingError
 from fedext.deploy.server import SETTING_ERROR
 from fedext.deploy.task import CONFIG_KEY, Task
-from fedext.experiment.catalog import Setting, make_strategy
+from fedext.experiment import earlier, inputs, live
 from fedext.experiment.file import read_experiment
-from fedext.experiment.spec import DEFAULTS, Spec
-from fedext.experiment.trial import Trial, load_data
+from fedext.experiment.spec import CONDITIONS, Spec, defaults_for
+from fedext.experiment.sweep import candidates
+from fedext.experiment.trial import Trial
 from fedext.report import label
-from fedext.strategies import EventStrategy
+from fedext.tasks import references
 
 _DEFAULT_TIMEOUT_SECONDS = 3600.0
 
 
 class Deployment:
-    """An experiment's first seed, checked and ready for real devices."""
+    """An experiment's first seed, checked and ready for real devices.
 
-    def __init__(self, spec: Spec) -> None:
+    Without `clients`, the data has a partition for each of `devices`, or for each of its owners if those are fewer.
+    """
+
+    def __init__(self, spec: Spec, devices: int | None = None) -> None:
         if len(spec.strategies) != 1:
             raise SettingError(
                 f"One strategy is deployed at a time. Choose with --strategy: {', '.join(spec.strategies)}."
             )
-        spec = dataclasses.replace(spec, device="cpu", fleet="equal")  # the real devices take the place of both
+        if spec.code_dir:
+            references.search_in(spec.code_dir)
+        live.check(spec)
+        self._candidate, *others = candidates(spec, spec.strategies[0])
+        if others or spec.lists.keys() & CONDITIONS:
+            raise SettingError(
+                "A deployment takes one value for each setting, not lists. Sweep them with 'fedext compare', and "
+                "deploy the best.toml that it writes."
+            )
+        # The real devices take the place of these.
+        spec = dataclasses.replace(spec, device="cpu", fleet="equal", availability=None, bandwidth=None)
+        self._data = data = inputs.load_data(spec)
+        if devices and not spec.clients:
+            spec = dataclasses.replace(spec, clients=min(devices, inputs.natural_clients(spec, data) or devices))
         if not (spec.rounds or spec.max_seconds):
-            defaults = DEFAULTS[spec.dataset]
-            versions = defaults.rounds * (spec.clients or defaults.clients)
-            spec = dataclasses.replace(spec, rounds=versions, stop_at_target=True)
-        self._spec, data = spec, load_data(spec)
+            spec = _open_ended(inputs.completed(spec, data), spec.clients or inputs.usual_clients(spec, data))
         self._trial = trial = Trial(spec, data, spec.seeds[0], is_deployed=True)
-        named = {name: trial.description[name] for name in ("dataset", "partition", "clients", "model")}
-        self.task = Task(**named, seed=trial.seed, input_shape=list(data.input_shape), classes=data.classes)
-        setting = Setting(self.task.clients, spec.concurrency, spec.fraction_evaluate, trial.max_seconds, True)
-        strategy = make_strategy(spec.strategies[0], setting, spec.parameters)
-        assert isinstance(strategy, EventStrategy)
-        self._strategy: EventStrategy[Any] = strategy
+        self.task = Task(
+            **{name: trial.description[name] for name in ("dataset", "partition", "clients", "model")},
+            seed=trial.seed,
+            input_shape=list(data.input_shape),
+            classes=data.classes,
+            training=trial.recipe(self._candidate).extras,
+            columns={name: value for name in inputs.COLUMNS if (value := getattr(spec, name))},
+            encoding={name: value for name, value in data.encoding.items() if name != "clients"},
+        )
 
     def run(self, grid: Grid, out: Path) -> None:
         trial, described = self._trial, {CONFIG_KEY: self.task.to_json()}
-        arguments = trial.start_arguments(trial.rounds, trial.max_seconds)
+        candidate = earlier.as_begun(self._candidate, out)
+        arguments = trial.start_arguments(candidate, trial.rounds, trial.max_seconds)
         arguments["train_config"].update(described)
         arguments["timeout"] = arguments["timeout"] or _DEFAULT_TIMEOUT_SECONDS
-        naming = label.Label(self._spec.strategies[0], trial.target, {**trial.description, "fleet": "real devices"})
-        self._strategy.start(
-            grid,
-            **arguments,
-            evaluate_config=ConfigRecord({**described}),
-            out=out,
-            resume=True,
-            on_event=label.writing(out, naming),
-        )
+        if schedule := candidate.training.get("lr_schedule"):
+            arguments["train_config"]["lr-schedule"] = schedule  # for the checkpoint to compare
+        naming = dataclasses.replace(trial.label(candidate), task={**trial.description, "fleet": "real devices"})
+        inputs.warn_of_few_tests(trial.spec, self._data)
+        label.write_encoding(out, trial.encoding)
+        with live.following(trial.spec, out) as on_event:
+            trial.strategy(candidate, trial.max_seconds).start(
+                grid,
+                **arguments,
+                evaluate_config=ConfigRecord({**described}),
+                out=out,
+                resume=True,
+                on_event=label.writing(out, naming, on_event),
+            )
+
+
+def _open_ended(spec: Spec, clients: int) -> Spec:
+    """Without a limit, a run goes on for some tasks of each client, or until it meets its target."""
+    rounds = defaults_for(spec.dataset).rounds * clients
+    return dataclasses.replace(spec, rounds=rounds, stop_at_target=inputs.can_stop_at_target(spec))
 
 
 app = ServerApp()

@@ -1,21 +1,20 @@
 """What the server tells a device of the experiment, in each request."""
 
-import dataclasses
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
-
-from torch import nn
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from fedext.core.errors import SettingError
-from fedext.tasks.models import model_builder
+from fedext.experiment.recipe import Recipe
 
 CONFIG_KEY = "task"
 
 
 @dataclass(frozen=True)
 class Task:
+    """`training` holds the recipe's extras. Of a table, `columns` are the options that name some."""
+
     dataset: str
     partition: str
     clients: int
@@ -23,16 +22,22 @@ class Task:
     model: str
     input_shape: list[int]
     classes: int
+    training: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    encoding: Mapping[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        """What is empty is left out, so that an older device understands a task that needs nothing new."""
+        return json.dumps({name: value for name, value in vars(self).items() if value != {}})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         try:
-            return cls(**json.loads(text))
+            task = cls(**json.loads(text))
+            task.recipe()
         except (TypeError, ValueError):
             raise SettingError("The server's experiment is not understood. Install its version of fedext.") from None
+        return task
 
-    def model_builder(self) -> Callable[[], nn.Module]:
-        return model_builder(self.model, tuple(self.input_shape), self.classes)
+    def recipe(self) -> Recipe:
+        return Recipe(self.model, tuple(self.input_shape), self.classes, **self.training)

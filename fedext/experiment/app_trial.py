@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError
-from fedext.core.target import Target, main_metric
+from fedext.core.target import Target, is_accuracy, main_metric
 from fedext.experiment.catalog import Setting, make_strategy
-from fedext.experiment.fleets import make_fleet
+from fedext.experiment.fleets import has_absences, make_fleet
 from fedext.experiment.flower_app import FlowerApp
-from fedext.experiment.spec import APP_CLIENTS, APP_ROUNDS, Spec
+from fedext.experiment.identity import code_of, devices_of, digest_of
+from fedext.experiment.spec import APP_CLIENTS, APP_ROUNDS, NO_TARGET, Spec
+from fedext.experiment.sweep import Candidate, candidates
 from fedext.report import label
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EventCallback
@@ -29,9 +31,15 @@ class AppTrial:
         self._setup = setup = app.setup(self._fleet, seed)
         clients, shared = len(self._fleet), setup.shared
         own = max(1, int(clients * (shared["fraction_train"] or 1)), shared["min_train_nodes"] or 1)
-        self._setting = Setting(clients, spec.concurrency or own, None)
-        for strategy in spec.strategies:
-            make_strategy(strategy, self._setting, spec.parameters)
+        self._setting = Setting(clients, spec.concurrency or own, None, has_absences=has_absences(self._fleet))
+        self.candidates = {name: candidates(spec, name) for name in spec.strategies}
+        for first, *others in self.candidates.values():
+            if others or first.training:
+                raise SettingError(
+                    f"[parameters.{first.name}] cannot sweep or set the training of an --app, which has its own "
+                    "settings and no validation data. Give each parameter one value."
+                )
+            make_strategy(first.kind, self._setting, first.parameters)
         if (needed := max(spec.concurrency or own, shared["min_available_nodes"] or 1)) > clients:
             raise SettingError(f"The run needs {needed} clients, and has {clients}. Raise --clients.")
         # Where the server evaluates, the clients need not.
@@ -41,14 +49,23 @@ class AppTrial:
             raise SettingError("The app has no evaluate_fn, so its clients must evaluate: raise --fraction-evaluate.")
         self.max_seconds = spec.max_seconds
         self.rounds = spec.rounds or (None if spec.max_seconds else setup.start["num_rounds"] or APP_ROUNDS)
-        self._target: Target | None = None
+        self.target: Target | None = None
+        self.encoding: Mapping[str, Any] = {}
+        self.description: Mapping[str, Any] = {"app": app.name, **devices_of(spec, clients)}
 
-    @property
-    def description(self) -> Mapping[str, Any]:
-        return {"app": self._app.name, "fleet": self.spec.fleet, "clients": self._setting.clients}
+    def label(self, candidate: Candidate) -> label.Label:
+        task = {**self.description, "run_config": self._app.run_config, "code": self._app.code}
+        code = [*self._app.code, *code_of(self.spec, candidate)]
+        digest = digest_of(self.spec, candidate, self.seed, self._fleet, task)
+        return label.Label(candidate.name, self.target, self.description, self.spec.metric, digest=digest, code=code)
 
     def run(
-        self, strategy: str, rounds: int | None, max_seconds: float | None, out: Path, on_event: EventCallback | None
+        self,
+        candidate: Candidate,
+        rounds: int | None,
+        max_seconds: float | None,
+        out: Path,
+        on_event: EventCallback | None,
     ) -> TimedResult:
         spec, setting = self.spec, dataclasses.replace(self._setting, max_seconds=max_seconds)
         sampling = ("fraction_train", "min_train_nodes", "min_available_nodes")  # the catalogue has set these
@@ -56,7 +73,7 @@ class AppTrial:
         setup = dataclasses.replace(self._setup, shared=shared | {"fraction_evaluate": self._fraction_evaluate})
         by_time = spec.evaluate_every is None and rounds is None and max_seconds
         result = simulate(
-            setup.equip(make_strategy(strategy, setting, spec.parameters)),
+            setup.equip(make_strategy(candidate.kind, setting, candidate.parameters)),
             self._app.client_app,
             fleet=self._fleet,
             seed=self.seed,
@@ -67,15 +84,15 @@ class AppTrial:
             max_seconds=max_seconds,
             timeout=spec.timeout,
             evaluate_every=1 if spec.evaluate_every is None else spec.evaluate_every,
-            evaluate_gap=max_seconds / _EVALUATIONS if by_time and max_seconds else 0.0,
+            evaluate_gap=max_seconds / (spec.evaluations or _EVALUATIONS) if by_time and max_seconds else 0.0,
             evaluate_last=True,
             out=out,
-            resume=spec.resume,
-            on_event=label.writing(out, label.Label(strategy, self._target, self.description), on_event),
+            resume=spec.resume and any(out.glob("*")),
+            on_event=label.writing(out, self.label(candidate), on_event),
         )
-        if self._target is None:
-            self._target = self._choose_target(result)
-            label.write(out, label.Label(strategy, self._target, self.description))
+        if self.target is None and spec.target != NO_TARGET:
+            self.target = self._choose_target(result)
+            label.write(out, self.label(candidate))
         return result
 
     def _choose_target(self, result: TimedResult) -> Target:
@@ -86,4 +103,6 @@ class AppTrial:
         values = [value for value in found if isinstance(value, int | float) and math.isfinite(value)]
         if metric is None or not values:
             raise RunError(f"The app's evaluation gave no {metric or 'metric'} to compare by. It reports {names}.")
-        return Target.best_of(metric, values if self.spec.target is None else [self.spec.target])
+        if is_accuracy(metric) and max(values) <= 1 < float(self.spec.target or 0):
+            raise SettingError(f"The app gives {metric} as a fraction. Write --target as one, such as 0.85.")
+        return Target.best_of(metric, values if self.spec.target is None else [float(self.spec.target)])

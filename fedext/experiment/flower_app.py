@@ -3,6 +3,7 @@
 import inspect
 import sys
 import tomllib
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from importlib import import_module
@@ -53,9 +54,10 @@ class FlowerApp:
     def __init__(self, path: Path) -> None:
         components, self.run_config = read_app(path)
         folder = path.resolve().parent if path.is_file() else path.resolve()
-        self.name = folder.name
+        self.name, self._folder = folder.name, folder
         sys.path.insert(0, str(folder))
         self.client_app, self._server_app = (_load(reference) for reference in components)
+        self.code = _checksums(folder, {reference.partition(":")[0].partition(".")[0] for reference in components})
 
     def setup(self, fleet: Fleet, seed: int) -> ServerSetup:
         """Run the ServerApp until it starts its strategy. So its own code builds the model and the evaluation."""
@@ -75,7 +77,9 @@ class FlowerApp:
             except FedextError:
                 raise
             except Exception as error:
-                raise SettingError(f"The app's ServerApp failed: {type(error).__name__}: {error}") from error
+                lacks_file = isinstance(error, FileNotFoundError)
+                hint = f". Its paths may be relative: run it from {self._folder}." if lacks_file else ""
+                raise SettingError(f"The app's ServerApp failed: {type(error).__name__}: {error}{hint}") from error
         raise SettingError("The app's ServerApp never called a strategy's start(), so its first model is unknown.")
 
 
@@ -100,6 +104,12 @@ def _setup_of(arguments: Mapping[str, Any]) -> ServerSetup:
         if getattr(shared[name], "__module__", "").startswith("flwr."):  # each strategy has a default of its own
             del shared[name]
     return ServerSetup(shared, {name: arguments[name] for name in _STARTED_WITH})
+
+
+def _checksums(folder: Path, packages: set[str]) -> list[int]:
+    """Cover the modules in the app's folder itself, and the packages of its components."""
+    files = [*folder.glob("*.py"), *(file for package in packages for file in (folder / package).rglob("*.py"))]
+    return [zlib.crc32(file.read_bytes()) for file in sorted(files)]
 
 
 def _load(reference: str) -> Any:

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
-from fedext.fleet import presets
+from fedext.fleet import presets, rows
 from fedext.fleet.availability import churn
 from fedext.fleet.device import Device
-from fedext.fleet.fleet_file import read_fleet
+from fedext.fleet.fleet_file import FleetFile
+from fedext.fleet.link_file import read_bandwidth
+from fedext.fleet.trace_file import read_trace
 
 
 class Fleet:
@@ -19,6 +21,7 @@ class Fleet:
     def __init__(self, devices: Iterable[Device], name: str = "custom") -> None:
         self.devices = tuple(devices)
         self.name = name
+        self._device_names: Sequence[str] | None = None  # from a file, to find the same devices in another
         if not self.devices:
             raise SettingError("A fleet needs at least one device.")
         if not all(isinstance(device, Device) for device in self.devices):
@@ -46,9 +49,12 @@ class Fleet:
         return cls(map(Device, seconds_per_step), "scripted")
 
     @classmethod
-    def from_csv(cls, path: str | PathLike[str]) -> "Fleet":
-        """Make a device of each row, from `seconds_per_step` and the optional columns, such as `down_mbps`."""
-        return cls(read_fleet(path), str(path))
+    def from_csv(cls, path: str | PathLike[str], size: int | None = None, seed: int = 0) -> "Fleet":
+        """Make a device of each row, or of `size` drawn rows, from `seconds_per_step` or `compute_ms_per_sample`."""
+        devices, names = FleetFile(path).read(checks.optional_whole("size", size), seed)
+        fleet = cls(devices, str(path))
+        fleet._device_names = names
+        return fleet
 
     @classmethod
     def equal(cls, size: int) -> "Fleet":
@@ -75,7 +81,7 @@ class Fleet:
             if checks.whole("A device's index", index, at_least=0) >= len(self):
                 raise SettingError(f"There is no device {index}: the fleet has {len(self)}, counted from 0.")
             devices[index] = dataclasses.replace(devices[index], **changes)
-        return Fleet(devices, f"{self.name}, with changed {' and '.join(changes)}")
+        return self._with(devices, f"changed {' and '.join(changes)}")
 
     def with_churn(self, online_seconds: float, offline_seconds: float, seed: int = 0) -> "Fleet":
         """Return a fleet whose devices come and go, in spells of exponential length with these means."""
@@ -86,4 +92,37 @@ class Fleet:
         devices = (
             dataclasses.replace(device, availability=churn(*means, seed, index)) for index, device in enumerate(self)
         )
-        return Fleet(devices, f"{self.name}, with churn")
+        return self._with(devices, "churn")
+
+    def with_availability(self, path: str | PathLike[str], seed: int = 0, start: float = 0.0) -> "Fleet":
+        """Return a fleet whose devices are online as those of a trace are, from `start` seconds into it.
+
+        Devices are matched by name if the fleet's file and the trace share any, in order if they are equally many,
+        and otherwise drawn.
+        """
+        trace = read_trace(path, self._device_names, len(self), seed, checks.number("start", start, at_least=0))
+        devices = (dataclasses.replace(device, availability=own) for device, own in zip(self, trace, strict=True))
+        return self._with(devices, f"the availability of {path}")
+
+    def with_bandwidth(self, path: str | PathLike[str], seed: int = 0) -> "Fleet":
+        """Return a fleet whose devices have the links of a table's rows, matched as in `with_availability`."""
+        links = read_bandwidth(path, self._device_names, len(self), seed)
+        devices = (dataclasses.replace(device, **link) for device, link in zip(self, links, strict=True))
+        return self._with(devices, f"the links of {path}")
+
+    def in_order_of(self, names: Sequence[str]) -> "Fleet":
+        """Return a fleet whose device i is the one called `names[i]` in its file. If none is so called, return this."""
+        places = rows.places_of(names, self._device_names or ())
+        if max(places) < 0 or len(names) != len(self):
+            return self
+        if len(set(places) - {-1}) < len(names):
+            missing = names[places.index(-1)] if -1 in places else "each once"
+            raise SettingError(f"{self.name} names some of the data's clients, but not {missing!r}. Correct its names.")
+        fleet = Fleet((self[place] for place in places), self.name)
+        fleet._device_names = names
+        return fleet
+
+    def _with(self, devices: Iterable[Device], change: str) -> "Fleet":
+        fleet = Fleet(devices, f"{self.name}, with {change}")
+        fleet._device_names = self._device_names
+        return fleet

@@ -8,7 +8,8 @@ from fedext.fleet.device import Device, Variation
 
 # Phones: inference time per example from AI Benchmark and bandwidth from MobiPerf, as FedScale publishes them.
 _FASTEST_MS, _SLOWEST_MS = 15.0, 199.0
-_TRAINING_OVER_INFERENCE = 3
+TRAINING_OVER_INFERENCE = 3
+MBPS_PER_KBPS = 1024 / 1e6  # FedScale's kilobit has 1,024 bits
 _MEDIAN_KBPS, _LOWEST_KBPS, _HIGHEST_KBPS = math.exp(8.78), 1_000, 200_000
 _PHONE_MBPS = _MEDIAN_KBPS * 1024 / 1e6
 _PHONE_LINK = Variation(1.16, low=_LOWEST_KBPS / _MEDIAN_KBPS, high=_HIGHEST_KBPS / _MEDIAN_KBPS, log=True)
@@ -29,7 +30,7 @@ def equal_device() -> Device:
 
 def phone(seed: int, index: int) -> Device:
     ms = _FASTEST_MS * (_SLOWEST_MS / _FASTEST_MS) ** draws.uniform(seed, index, "phone")
-    return _at_speed(_PHONE, _TRAINING_OVER_INFERENCE * ms / 1000)
+    return _at_speed(_PHONE, TRAINING_OVER_INFERENCE * ms / 1000)
 
 
 def silo(seed: int, index: int, spread: str) -> Device:

@@ -8,7 +8,7 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedext.runtime import flower, legacy, records
-from fedext.runtime.jobs import Job, Outcome, Plan, Stacker
+from fedext.runtime.jobs import Job, Outcome, Stacker, StackMember
 from fedext.runtime.seeding import seeded
 from fedext.runtime.simulated import inside_simulate
 
@@ -23,12 +23,12 @@ def execute(app: ClientApp, job: Job) -> Outcome:
     return Outcome(legacy.translate_reply(outcome.reply, job.request), outcome.state)
 
 
-def execute_stack(stacker: Stacker, plans: Sequence[Plan | None]) -> list[Outcome] | None:
+def execute_stack(stacker: Stacker, members: Sequence[StackMember | None]) -> list[Outcome] | None:
     """Return None if that fails. The jobs must then run one by one, so that the fault falls on the right one."""
     try:
-        return [Outcome(reply, None) for reply in stacker.train(plans)]
+        return [Outcome(reply, None) for reply in stacker.train(members)]
     except Exception:
-        flower.log.debug("A stack of %d tasks failed.", len(plans), exc_info=True)
+        flower.log.debug("A stack of %d tasks failed.", len(members), exc_info=True)
         return None
 
 

@@ -13,7 +13,7 @@ from fedext.grids.execution import execute, execute_stack
 from fedext.grids.host import Host
 from fedext.runtime import flower, records
 from fedext.runtime.flower import FlowerRun
-from fedext.runtime.jobs import Job, Outcome, Plan, Stackable
+from fedext.runtime.jobs import Job, Outcome, Stackable, StackMember
 
 NodeConfig: TypeAlias = Mapping[str, Any] | Callable[[int], Mapping[str, Any]]
 
@@ -40,7 +40,7 @@ class InProcessHost(Host):
         self._states: dict[int, RecordDict] = {}
         self._nodes: dict[str, int] = {}  # of every request that is not settled
         self._waiting: dict[str, Job] = {}
-        self._stackable: dict[str, Plan] = {}
+        self._stackable: dict[str, StackMember] = {}
         self._done: dict[str, Outcome] = {}
         self._uncommitted: dict[str, tuple[int, RecordDict]] = {}
 
@@ -66,8 +66,8 @@ class InProcessHost(Host):
             run_config=dict(self._run.override_config),
         )
         job = Job(request, context, seed)
-        if self._stacker and (plan := self._stacker.plan(job)):
-            self._stackable[message_id] = plan
+        if self._stacker and (member := self._stacker.admit(job)):
+            self._stackable[message_id] = member
         else:
             self._waiting[message_id] = job
 
@@ -99,30 +99,30 @@ class InProcessHost(Host):
     def _train_stacks_with(self, needed: str) -> None:
         size = records.payload_bytes(self._stackable[needed].job.request.content)
         room = min(MAX_BYTES_AHEAD // max(size, 1) - len(self._done), _MAX_TASKS_AHEAD)
-        by_kind: dict[Hashable, list[Plan]] = {}
+        by_kind: dict[Hashable, list[StackMember]] = {}
         for message_id in dict.fromkeys([needed, *islice(self._stackable, max(0, room - 1))]):
-            plan = self._stackable.pop(message_id)
-            by_kind.setdefault(plan.kind, []).append(plan)
-        stacks = [stack for plans in by_kind.values() for stack in _evenly(plans)]
-        for plans, outcomes in zip(stacks, self._execute_stacks(stacks), strict=True):
-            for plan, outcome in zip(plans, outcomes or self._one_by_one(plans), strict=True):
-                self._done[plan.job.request.metadata.message_id] = outcome
+            member = self._stackable.pop(message_id)
+            by_kind.setdefault(member.kind, []).append(member)
+        stacks = [stack for members in by_kind.values() for stack in _evenly(members)]
+        for members, outcomes in zip(stacks, self._execute_stacks(stacks), strict=True):
+            for member, outcome in zip(members, outcomes or self._one_by_one(members), strict=True):
+                self._done[member.job.request.metadata.message_id] = outcome
 
-    def _one_by_one(self, plans: Sequence[Plan]) -> list[Outcome]:
-        outcomes = [execute(self._app, plan.job) for plan in plans]
+    def _one_by_one(self, members: Sequence[StackMember]) -> list[Outcome]:
+        outcomes = [execute(self._app, member.job) for member in members]
         if not self._has_warned and all(outcome.reply.has_content() for outcome in outcomes):
             self._has_warned = True
             flower.log.warning("A stack failed where its tasks alone did not. Results are right, but come slowly.")
         return outcomes
 
-    def _execute_stacks(self, stacks: Sequence[Sequence[Plan]]) -> list[list[Outcome] | None]:
+    def _execute_stacks(self, stacks: Sequence[Sequence[StackMember]]) -> list[list[Outcome] | None]:
         assert self._stacker is not None
         apply = self._lanes.map if self._lanes and len(stacks) > 1 else map
         return list(apply(partial(execute_stack, self._stacker), stacks))
 
 
-def _evenly(plans: list[Plan]) -> list[list[Plan]]:
+def _evenly(members: list[StackMember]) -> list[list[StackMember]]:
     """Several stacks are made an even number, since cores come in pairs."""
-    count = -(-len(plans) // plans[0].stack_size)
-    count = min(len(plans), count + (count > 1 and count % 2))
-    return [plans[start::count] for start in range(count)]
+    count = -(-len(members) // members[0].stack_size)
+    count = min(len(members), count + (count > 1 and count % 2))
+    return [members[start::count] for start in range(count)]

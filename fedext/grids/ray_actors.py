@@ -47,6 +47,7 @@ class Actors:
         gpus = ray.cluster_resources().get("GPU", 0)
         remote: Any = ray.remote(
             num_cpus=0,  # the caller has chosen the count, and a Ray with fewer CPUs would wait for ever
+            memory=1,  # Ray ignores SPREAD, and picks a machine at random, for an actor that asks for nothing
             num_gpus=1 / math.ceil(count / gpus) if gpus else 0,
             scheduling_strategy="SPREAD",
             max_restarts=-1,

@@ -15,7 +15,7 @@ from fedext.grids.execution import execute, execute_stack
 from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig
 from fedext.grids.ray_actors import Actor, Actors, result_of
 from fedext.runtime import flower, records
-from fedext.runtime.jobs import Job, Outcome, Plan, Stacker
+from fedext.runtime.jobs import Job, Outcome, Stacker, StackMember
 
 # With a second call waiting, an actor need not idle while the server thinks.
 _CALLS_PER_ACTOR = 2
@@ -31,7 +31,7 @@ class _Worker(Actor):
 
     def execute_stack(self, parcels: Sequence[Parcel]) -> list[Outcome]:
         jobs = list(_unpacked(parcels))
-        stacked = self._stacker and execute_stack(self._stacker, list(map(self._stacker.plan, jobs)))
+        stacked = self._stacker and execute_stack(self._stacker, list(map(self._stacker.admit, jobs)))
         return stacked or [execute(self.held, job) for job in jobs]
 
     @cached_property
@@ -99,9 +99,11 @@ class RayHost(InProcessHost):
             self._collect(block=True)
         return self._ahead.pop(message_id)
 
-    def _execute_stacks(self, stacks: Sequence[Sequence[Plan]]) -> list[list[Outcome] | None]:
+    def _execute_stacks(self, stacks: Sequence[Sequence[StackMember]]) -> list[list[Outcome] | None]:
         unsent = sum(map(len, stacks))
-        futures = [self._actors.call("execute_stack", [self._parcel(p.job, unsent) for p in plans]) for plans in stacks]
+        futures = [
+            self._actors.call("execute_stack", [self._parcel(one.job, unsent) for one in members]) for members in stacks
+        ]
         outcomes = [result_of(future, "a stack of tasks") for future in futures]
         self._collect(block=False)
         return outcomes

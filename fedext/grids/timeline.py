@@ -26,7 +26,7 @@ from fedext.runtime import flower, records
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
 from fedext.runtime.jobs import Outcome
 from fedext.runtime.resumable import Resumable
-from fedext.runtime.work import Work, WorkMeter
+from fedext.runtime.work import Work, WorkMeter, next_occasion
 
 
 class _Rank(IntEnum):
@@ -217,7 +217,7 @@ class Timeline(Resumable):
         for record in records.config_records(request.content).values():
             record.pop(keys.STOP_SECONDS, None)  # the host's time must not steer a client
         number = self._submit(request, device)
-        occasion = self._occasion(device, is_probe=bool(config.get(keys.PROBE)))
+        occasion = next_occasion(self._occasions, self._just_probed, device, is_probe=bool(config.get(keys.PROBE)))
         conditions = self._fleet[device].conditions(self._seed, device, occasion, self.now, number)
         task = _Task(request, device, config, conditions, downloaded=self.now + conditions.download_seconds(size))
         self._tasks[device] = task
@@ -225,13 +225,6 @@ class Timeline(Resumable):
             self._compute(task, work)
         else:
             self._next_step(task, self.now, _Rank.PREPARE, _Step.MEASURE)
-
-    def _occasion(self, device: int, is_probe: bool) -> int:
-        """Count a device's tasks, a probe and the task that it prepares as one: both meet the same conditions."""
-        if is_probe or device not in self._just_probed:
-            self._occasions[device] += 1
-        (self._just_probed.add if is_probe else self._just_probed.discard)(device)
-        return self._occasions[device] - 1
 
     def _next_step(self, task: _Task, time: float, rank: _Rank, step: _Step) -> None:
         """Schedule a task's one next step, in place of any that it had."""

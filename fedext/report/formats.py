@@ -1,8 +1,12 @@
 """Numbers as people read them."""
 
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedext.core.target import is_accuracy
+
+_MOST_LISTED = 3
 
 
 def format_seconds(seconds: float) -> str:
@@ -26,3 +30,26 @@ def format_bytes(size: float) -> str:
 def as_text(value: Any) -> Any:
     """Keep a spreadsheet from running a name as a formula."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def format_count(count: float) -> str:
+    return f"{count:,.0f}"
+
+
+def format_setting(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name} = {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
+        for name, value in values.items()
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    """Name a few, and count the rest."""
+    if len(names) > _MOST_LISTED + 1:
+        names = [*names[:_MOST_LISTED], f"{len(names) - _MOST_LISTED} others"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def printable(text: str) -> str:
+    """A node's error is a stranger's text, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,5 +1,6 @@
 """What happened in a run, read from its folder."""
 
+import math
 import re
 import time
 from collections import Counter, defaultdict
@@ -10,12 +11,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core.errors import SettingError
-from fedext.core.target import main_metric
+from fedext.core.target import PERSONAL, main_metric
 from fedext.report import label
 from fedext.report.label import Label
+from fedext.report.tally import Score, Tally
 from fedext.runtime.clock import RESTARTED
 from fedext.runtime.files import is_locked, read_json
 from fedext.runtime.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
+
+SUPERSEDED = "superseded"  # where a study keeps the runs that it no longer counts
 
 
 class Activity(Enum):
@@ -42,7 +46,7 @@ class Finished(NamedTuple):
 
 @dataclass
 class History:
-    """`curves` holds (time of the version, value) for each metric, and `spans` what each node did.
+    """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
 
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
     latest did. With `gone_since` and `working_since`, that is as of the end of the log.
@@ -52,7 +56,9 @@ class History:
     label: Label
     settings: Mapping[str, Any]
     libraries: Mapping[str, str]
-    curves: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
+    scores: dict[str, list[Score]] = field(default_factory=dict)
+    client_scores: dict[str, list[Score]] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
     spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     staleness: list[int] = field(default_factory=list)
     federated: Mapping[str, Any] = field(default_factory=dict)
@@ -83,6 +89,11 @@ class History:
     def has_ended(self) -> bool:
         return self.stop_reason not in ("running", "unfinished")
 
+    @property
+    def is_complete(self) -> bool:
+        """Say whether it came to an end of its own: a limit, the target, or any reason of its strategy's."""
+        return self.has_ended and self.stop_reason not in ("interrupted", "error")
+
     def name_of(self, node: int) -> str:
         return self.names.get(node, str(node))
 
@@ -94,17 +105,42 @@ class History:
     def metric(self) -> str | None:
         if self.label.target:
             return self.label.target.metric
-        return main_metric(self.curves)
+        return self.label.metric or main_metric(self._metrics())
+
+    def _metrics(self) -> list[str]:
+        return [*self.scores, *(name for name in self.client_scores if name.startswith(PERSONAL) or not self.scores)]
+
+    def scores_of(self, metric: str | None) -> list[Score]:
+        """A node without a model of its own uses the shared one, so that one's score is its personal score."""
+        name = metric or ""
+        own = self.scores.get(name) or self.client_scores.get(name)
+        return own or self.client_scores.get(name.removeprefix(PERSONAL), [])
+
+    @property
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """Return (time of the version, value) for each metric."""
+        found = {name: self.scores_of(name) for name in (*self._metrics(), self.metric) if name}
+        return {name: [(score.seconds, score.value) for score in scores] for name, scores in found.items() if scores}
+
+    @property
+    def at_target(self) -> Score | None:
+        if (target := self.label.target) is None:
+            return None
+        return next((score for score in self.scores_of(target.metric) if target.is_met(score.value)), None)
 
     @property
     def time_to_target(self) -> float | None:
-        if (target := self.label.target) is None:
-            return None
-        return next((time for time, value in self.curves.get(target.metric, ()) if target.is_met(value)), None)
+        return reached.seconds if (reached := self.at_target) else None
 
     def final(self, metric: str | None) -> float | None:
-        curve = self.curves.get(metric or "")
-        return curve[-1][1] if curve and curve[-1][1] == curve[-1][1] else None
+        scores = self.scores_of(metric)
+        return scores[-1].value if scores and not math.isnan(scores[-1].value) else None
+
+    @property
+    def participation(self) -> float | None:
+        """Return the share of the versions that hold a node's update, as a mean over the nodes."""
+        chances = self.tally.aggregations * len(self.spans)
+        return self.tally.versions_with.total() / chances if chances else None
 
 
 def find_runs(folders: Iterable[Path]) -> list[Path]:
@@ -112,6 +148,7 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
     found: dict[Path, Path] = {}
     for folder in folders:
         files = [folder / RUN_FILE] if (folder / RUN_FILE).exists() else list(folder.glob(f"*/{RUN_FILE}"))
+        files = [file for file in files if file.parent != folder / SUPERSEDED]
         if not files:
             raise SettingError(f"There is no run in {folder}: neither it nor a folder in it holds {RUN_FILE}.")
         for file in sorted(files, key=lambda file: (file.stat().st_mtime_ns, file)):
@@ -123,6 +160,7 @@ def read_history(folder: Path) -> History:
     try:
         header = read_json(folder / RUN_FILE, FORMAT_VERSION)
         history = History(folder, label.read(folder, header["settings"]), header["settings"], header["versions"])
+        history.names.update(enumerate(history.label.sites))
         reader = _Reader(history)
         for event in read_events(folder):
             reader.read(event)
@@ -141,9 +179,8 @@ def read_history(folder: Path) -> History:
 class _Reader:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._version_times = {0: 0.0}
+        self._costs = {0: (0.0, 0, 0)}  # of each version: time, updates, bytes
         self._tasks: dict[int, tuple[int, int]] = {}  # task -> node, position among its spans
-        self._federated_curves: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._open: set[int] = set()
         self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
 
@@ -161,6 +198,7 @@ class _Reader:
                 self._open.add(event["task"])
                 self._dispatches[event["node"]] = event
                 spans.append(Span(time, time, Activity.WORKING))
+                history.tally.add_task(event)
             case "arrival":
                 history.bytes_up += event["bytes"]
                 self._change(event["task"], end=time)
@@ -176,12 +214,13 @@ class _Reader:
             case "aggregate":
                 history.versions = event["version"]
                 history.staleness += event["staleness"]
-                self._version_times[event["version"]] = time
+                history.tally.add_version(event)
+                self._costs[event["version"]] = self._spent()
             case "evaluate":
-                self._extend(history.curves, event)
+                self._extend(history.scores, event)
             case "federated_evaluate":
                 history.federated, history.by_node = event["metrics"] or {}, event["by_node"]
-                self._extend(self._federated_curves, event)
+                self._extend(history.client_scores, event)
             case "leave":
                 history.gone_since[event["node"]] = time
             case "join":
@@ -193,7 +232,6 @@ class _Reader:
 
     def finish(self) -> None:
         end = self._history.seconds
-        self._history.curves = self._history.curves or self._federated_curves  # for an app without evaluate_fn
         self._history.working_since = {node: event["time"] for node, event in self._dispatches.items()}
         for task in list(self._open):
             self._change(task, end=end)
@@ -217,11 +255,15 @@ class _Reader:
             if event.get("reason") != "offline":
                 history.failing[node] = event.get("detail", "no reply came")
 
-    def _extend(self, curves: dict[str, list[tuple[float, float]]], event: Mapping[str, Any]) -> None:
-        made_at = self._version_times.get(event["version"], event["time"])
+    def _spent(self) -> tuple[float, int, int]:
+        history = self._history
+        return history.seconds, len(history.staleness), history.bytes_down + history.bytes_up
+
+    def _extend(self, scores: dict[str, list[Score]], event: Mapping[str, Any]) -> None:
+        cost = self._costs.get(event["version"]) or self._spent()
         for name, value in (event["metrics"] or {}).items():
             if not isinstance(value, list):
-                curves[name].append((made_at, float("nan") if value is None else value))
+                scores.setdefault(name, []).append(Score(*cost, math.nan if value is None else value))
 
     def _change(self, task: int, **changes: Any) -> None:
         self._open.discard(task)

@@ -77,3 +77,8 @@ class ClockedGrid(Protocol):
 
     def wait(self, until: float) -> GridEvent | None:
         """Return the next event up to and including `until`, or None once that time has come."""
+
+
+def is_real(clock: ClockedGrid) -> bool:
+    """Say whether time passes by itself, rather than from event to event."""
+    return clock.seed is None

@@ -61,16 +61,20 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_TOML_BYTES + 1)
-        if len(data) > _MAX_TOML_BYTES:
-            raise ValueError(f"it is larger than {_MAX_TOML_BYTES // 2**20} MiB")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
     except OSError as error:
         raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise SettingError(f"{path} is not in UTF-8. Save it again in that encoding.") from None
+    if len(data) > _MAX_TOML_BYTES:
+        raise SettingError(f"{path} is larger than {_MAX_TOML_BYTES // 2**20} MiB, the limit for a TOML file.")
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SettingError(f"{path} is not in UTF-8, at line {line}. Save it again in that encoding.") from None
     except (ValueError, RecursionError) as error:
-        raise SettingError(f"{path} is not valid TOML: {error}.") from None
+        is_escape = "hex value" in str(error) or "Unescaped" in str(error)
+        hint = " Put a path with backslashes in 'single quotes'." if is_escape else ""
+        raise SettingError(f"{path} is not valid TOML: {error}.{hint}") from None
     refuse_newer(path, document.pop("format", 1), format_version)
     return document
 

@@ -1,6 +1,7 @@
 """Everything that is private to Flower, or differs between its versions."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -37,6 +38,21 @@ NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 
 # A child of Flower's logger, so that `flwr run --stream` shows our lines among its own.
 log = logging.getLogger("flwr.fedext")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def reason_of(reply: Message) -> str:
+    """A SuperNode sends an exception as <class 'module.Name'>:<'text'>. Make that Name: text."""
+    reason = reply.error.reason or f"error {reply.error.code}"
+    return re.sub(r"(?s)^<class '(?:[\w.]*\.)?(\w+)'>:<'(.*)'>$", r"\1: \2", reason)
 
 
 def entries(record: Any) -> dict[str, Any]:

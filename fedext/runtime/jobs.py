@@ -24,7 +24,7 @@ class Outcome:
     state: RecordDict | None
 
 
-class Plan(Protocol):
+class StackMember(Protocol):
     """A job that can train together with others of its `kind`, up to `stack_size` of them."""
 
     @property
@@ -38,10 +38,10 @@ class Plan(Protocol):
 
 
 class Stacker(Protocol):
-    def plan(self, job: Job) -> Plan | None:
+    def admit(self, job: Job) -> StackMember | None:
         """Return None for a job that must go through the app itself."""
 
-    def train(self, plans: Sequence[Any]) -> list[Message]:
+    def train(self, members: Sequence[Any]) -> list[Message]:
         """It uses no global generator and no `context.state`, so threads may call it at once."""
 
     @property

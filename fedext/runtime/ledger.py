@@ -75,7 +75,7 @@ class Ledger(Resumable):
     def fail(self, task: Task, fault: Fault, detail: str, reply: Message | None = None) -> None:
         """End a task without an update, and end the run if none is ever likely to succeed."""
         del self._open[task.id]
-        self.last_failure = f"node {task.node}: {detail}"
+        self.last_failure = f"node {self._recorder.name_of(task.node)}: {detail}"
         kind = "reject" if fault is Fault.REJECTED else "failure"
         self._log(kind, task, reason=fault.value, detail=detail.partition("\n")[0], bytes=_size(reply))
         if fault not in self._reported and fault not in (Fault.OFFLINE, Fault.DEADLINE):

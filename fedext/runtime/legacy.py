@@ -58,7 +58,7 @@ def translate_reply(reply: Message, request: Message) -> Message:
     if others := {key: value for key, value in parts["metrics"].items() if key not in numbers}:
         content["config"] = ConfigRecord(others)
     if "parameters" in parts:
-        content[next(iter(records.array_records(request.content)))] = _named(parts["parameters"], request)
+        content[records.model_of(request)[0]] = _named(parts["parameters"], request)
     return flower.copy_message(reply, content)
 
 

@@ -28,7 +28,7 @@ from fedext.runtime import exchange, flower, records
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
 from fedext.runtime.backoff import Backoff
 from fedext.runtime.checkpoint import Checkpoints
-from fedext.runtime.clock import ClockedGrid, Replied
+from fedext.runtime.clock import ClockedGrid, Replied, is_real
 from fedext.runtime.exchange import Flight
 from fedext.runtime.federated_evaluation import FederatedEvaluation
 from fedext.runtime.ledger import Fault, Ledger, fault_of
@@ -81,7 +81,7 @@ class Loop(Resumable):
         self._ledger = Ledger(self._recorder)
         self._pool = Pool(self.run, clock, self._recorder, settings)
         self._alarms = Alarms()
-        self._backoff = Backoff(self.run, self._pool, self._alarms, self._recorder, is_real=clock.seed is None)
+        self._backoff = Backoff(self.run, self._pool, self._alarms, self._recorder, is_real=is_real(clock))
         self.evaluation = FederatedEvaluation(
             hooks,
             grid,
@@ -180,7 +180,7 @@ class Loop(Resumable):
     def _resume(self) -> None:
         self._hooks.summary()
         flower.log.info("Resuming at version %d, after %.6g s.", self.run.version, self._recorder.now)
-        if self._clock.seed is None:  # a simulation goes on as if it had never stopped
+        if is_real(self._clock):  # a simulation goes on as if it had never stopped
             self._recorder.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
             self._ledger.streak.forgive()  # whatever ended the run may have been mended
 
@@ -232,7 +232,7 @@ class Loop(Resumable):
     def _handle_next_event(self) -> None:
         end = self._settings.max_seconds or math.inf
         # In real time, an evaluation may finish or a checkpoint fall due while no node is heard from.
-        tick = self._recorder.now + _TICK_SECONDS if self._clock.seed is None else math.inf
+        tick = self._recorder.now + _TICK_SECONDS if is_real(self._clock) else math.inf
         while True:
             alarm = self._alarms.next_time
             if self._flights or self._given_up or self._alarms:
@@ -300,7 +300,7 @@ class Loop(Resumable):
             return self._fail(flight.task, Fault.WITHHELD, "aggregate_train did not pass the reply to super()")
         reply = replies[0]
         if reply.has_error():
-            return self._fail(flight.task, fault_of(reply), reply.error.reason or f"error {reply.error.code}")
+            return self._fail(flight.task, fault_of(reply), flower.reason_of(reply))
         try:
             update = exchange.read_update(flight, reply.content, arrived - queued, self.run, self._shared)
         except BadReply as problem:

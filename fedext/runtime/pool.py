@@ -4,7 +4,7 @@ import math
 
 from fedext.core.errors import RunError
 from fedext.core.machine import Run
-from fedext.runtime.clock import ClockedGrid, GridEvent, Joined, Left, Replied
+from fedext.runtime.clock import ClockedGrid, GridEvent, Joined, Left, Replied, is_real
 from fedext.runtime.flower import log
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.resumable import Resumable
@@ -30,7 +30,7 @@ class Pool(Resumable):
         self._waiting_since: float | None = None
         self._fruitless_events = 0
         self.patience = math.inf
-        if clock.seed is None:
+        if is_real(clock):
             timeout = settings.timeout or math.inf
             self.patience = timeout if math.isfinite(timeout) else _DEFAULT_PATIENCE_SECONDS
 
@@ -55,7 +55,7 @@ class Pool(Resumable):
 
     def wait_for_work(self, last_failure: str) -> GridEvent | None:
         """Wait while no task is out. None means that the run's time is up."""
-        if self._waiting_since is None and self._clock.seed is None:
+        if self._waiting_since is None and is_real(self._clock):
             log.warning("Waiting for nodes: none is training, %d connected.", len(self._run.online))
         event = self._wait()
         if event is None and self._clock.now < self._end:
@@ -74,7 +74,7 @@ class Pool(Resumable):
             self._run.idle.discard(event.node)
         named = {"name": name} if (name := self._clock.node_names.get(event.node)) else {}
         self._recorder.log("join" if isinstance(event, Joined) else "leave", node=event.node, **named)
-        if self._clock.seed is None:
+        if is_real(self._clock):
             log.info("%s has %s.", name or f"Node {event.node}", "joined" if isinstance(event, Joined) else "left")
 
     def occupy(self, node: int) -> None:
@@ -112,7 +112,7 @@ class Pool(Resumable):
 
     @property
     def all_are_empty(self) -> bool:
-        return not self._run.seen and (self._clock.exhausted or self._clock.seed is None)
+        return not self._run.seen and (self._clock.exhausted or is_real(self._clock))
 
     def warn_if_few_contributed(self) -> None:
         contributors = len(self._recorder.contributors)

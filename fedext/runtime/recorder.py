@@ -14,7 +14,7 @@ from fedext.core.errors import RunError
 from fedext.core.events import Task
 from fedext.core.machine import Machine
 from fedext.runtime import records
-from fedext.runtime.clock import ClockedGrid
+from fedext.runtime.clock import ClockedGrid, is_real
 from fedext.runtime.evaluator import Evaluator
 from fedext.runtime.flower import log
 from fedext.runtime.folder import RunFolder, plain
@@ -48,7 +48,7 @@ class Recorder(Resumable):
         self._grid = grid
         self._origin = grid.now
         self._settings = settings
-        self._evaluator = Evaluator(settings, in_background=grid.seed is None)
+        self._evaluator = Evaluator(settings, in_background=is_real(grid))
         self._folder: RunFolder | None = None
         self._log_mark = (0, 0)
 
@@ -104,6 +104,9 @@ class Recorder(Resumable):
     def now(self) -> float:
         """Seconds since the run began. The Grid's clock may be older."""
         return self._grid.now - self._origin
+
+    def name_of(self, node: int) -> str:
+        return self._grid.node_names.get(node, str(node))
 
     def to_grid_time(self, time: float | None) -> float:
         return math.inf if time is None else self._origin + time
@@ -164,7 +167,9 @@ class Recorder(Resumable):
         if isinstance(self._strategy, Machine) and (best := self._strategy.best()):
             self.result.best_version, self.result.best_arrays = best[0], records.encode(best[1])
         if not self.result.updates and reason == "max_seconds":
-            log.warning("Time ran out before the first version was made, so the model is untrained.")
+            unapplied = self.result.unapplied
+            held = f" The strategy holds {unapplied} updates, and returned no Version." if unapplied else ""
+            log.warning("Time ran out before the first version was made, so the model is untrained.%s", held)
         if self._settings.target and not self.target_met:
             log.warning("The target, %s, was missed.", self._settings.target)
 

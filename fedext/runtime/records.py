@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedext.core.arrays import Arrays, Tensor
 from fedext.runtime.flower import entries, record_like, shallow_copy
@@ -30,6 +30,11 @@ def metric_records(content: RecordDict) -> dict[str, MetricRecord]:
 
 def config_records(content: RecordDict) -> dict[str, ConfigRecord]:
     return {name: record for name, record in entries(content).items() if ConfigRecord in type(record).__mro__}
+
+
+def model_of(request: Message) -> tuple[str, ArrayRecord]:
+    """Return the name and the arrays of a request's first ArrayRecord, which is its model."""
+    return next(iter(array_records(request.content).items()))
 
 
 def decode(record: ArrayRecord) -> dict[str, Tensor]:

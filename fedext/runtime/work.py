@@ -1,6 +1,7 @@
 """How much work a task is, in steps: gradient passes over one batch."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,14 @@ class WorkMeter(Resumable):
             self._assumed.add(key)
             log.warning("The virtual clock assumes %s = %d. Put the true value into train_config.", key, default)
         return default
+
+
+def next_occasion(occasions: Counter[int], just_probed: set[int], device: int, is_probe: bool) -> int:
+    """Count a device's tasks, a probe and the task that it prepares as one: both meet the same conditions."""
+    if is_probe or device not in just_probed:
+        occasions[device] += 1
+    (just_probed.add if is_probe else just_probed.discard)(device)
+    return occasions[device] - 1
 
 
 def _count(value: Any) -> float | None:

@@ -1,14 +1,39 @@
-"""Code that a user names as "module:function"."""
+"""Code that a user names as "module:name"."""
 
 import sys
+import zlib
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from fedext.core.errors import SettingError
+
+
+def search_in(folder: Path) -> None:
+    """Look for modules there too, after those that are installed."""
+    if str(folder.resolve()) not in sys.path:
+        sys.path.append(str(folder.resolve()))
 
 
 def resolve(reference: str) -> Any:
     """Import it, from the working folder too."""
     module, _, attribute = reference.partition(":")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    search_in(Path.cwd())
     return getattr(import_module(module), attribute)
+
+
+def load(option: str, reference: str) -> Any:
+    """Resolve what an option names, or say in one line why not."""
+    try:
+        return resolve(reference)
+    except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and reference.startswith(f"{error.name}")
+        hint = ". Put its file beside the experiment file, or in the working folder." if is_absent else ""
+        hint = f". Write {reference.replace('.py:', ':')}." if ".py:" in reference else hint
+        raise SettingError(f"Cannot load {option} {reference}: {type(error).__name__}: {error}{hint}") from error
+
+
+def source_digest(reference: str) -> int:
+    """Tell whether the module's own file has changed. What it imports is not followed."""
+    file = getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None)
+    return zlib.crc32(Path(file).read_bytes()) if file and Path(file).is_file() else 0

@@ -13,7 +13,7 @@ from fedext.core import keys
 from fedext.core.decisions import Send
 from fedext.core.events import Task
 from fedext.fleet import Fleet
-from fedext.runtime.work import Work, WorkMeter
+from fedext.runtime.work import Work, WorkMeter, next_occasion
 
 
 class Kind(IntEnum):
@@ -70,11 +70,8 @@ class Agenda:
 
     def start(self, errand: Errand, download_bytes: int) -> None:
         task, send, node, now = errand.task, errand.send, errand.task.node, errand.leaves
-        is_probe = keys.PROBE in send.instructions
-        if is_probe or node not in self._just_probed:  # a probe and its task meet the same conditions
-            self._occasions[node] += 1
-        (self._just_probed.add if is_probe else self._just_probed.discard)(node)
-        conditions = self._devices[node].conditions(self._seed, node, self._occasions[node] - 1, now, self._sent[node])
+        occasion = next_occasion(self._occasions, self._just_probed, node, is_probe=keys.PROBE in send.instructions)
+        conditions = self._devices[node].conditions(self._seed, node, occasion, now, self._sent[node])
         self._sent[node] += 1
         costs = tuple((key, send.config[key]) for key in keys.COSTS if key in send.config) if send.config else ()
         work = self._work(task.steps, costs, conditions.batch_size is not None)

@@ -1,4 +1,3 @@
-import csv
 import signal
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from fedext.cli import main
 from fedext.experiment.spec import DEMO_STRATEGIES, STRATEGIES
 from fedext.runtime.folder import read_events
 from tests.processes import descendants, living, wait_until
+from tests.report.runs import read_csv
 from tests.tasks.test_datasets import write_idx_files
 
 QUICK = ["--clients", "3", "--rounds", "2", "--local-steps", "2"]
@@ -20,8 +20,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 
 
 def summary(folder):
-    with (folder / "summary.csv").open(newline="") as file:
-        return list(csv.DictReader(file))
+    return read_csv(folder / "summary.csv")
 
 
 def test_the_demo(tmp_path, capsys):
@@ -31,8 +30,7 @@ def test_the_demo(tmp_path, capsys):
     assert [row["strategy"] for row in rows] == list(DEMO_STRATEGIES)
     assert all(float(row["final_accuracy"]) > 0.9 for row in rows)
     assert len({row["seconds"] for row in rows if row["stop_reason"] != "budget"}) == 1
-    with (out / "per_client.csv").open() as file:
-        clients = list(csv.DictReader(file))
+    clients = read_csv(out / "per_client.csv")
     assert [(line["strategy"], line["node"]) for line in clients] == [("asypfl", str(node)) for node in range(10)]
     personal = sum(float(line["personal_accuracy"]) * int(line["num_examples"]) for line in clients) / 359
     assert personal == pytest.approx(float(rows[DEMO_STRATEGIES.index("asypfl")]["personal_accuracy"]))

@@ -42,3 +42,26 @@ def test_conversions_agree_with_flower(array):
         np.testing.assert_array_equal(decoded, Array(variant).numpy(), strict=True)
         np.testing.assert_array_equal(records.encode({"a": variant})["a"].numpy(), variant, strict=True)
         assert not decoded.flags.writeable
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        {"0": np.ones(2), "1": np.ones(2), "2": np.array(1.0)},
+        {"0": np.ones(2), "1": np.ones(3), "2": np.array(1)},
+        {"0": np.ones(2), "1": np.ones(2), "step": np.array(1)},
+    ],
+    ids=["no counter", "unequal shapes", "a name among the numbers"],
+)
+def test_numbered_arrays_that_only_resemble_batch_norm_are_weights(model):
+    assert not Layout.of(model).statistics
+
+
+def test_positions_of_statistics_count_from_zero():
+    assert Layout.of({"a": np.ones(1), "b": np.ones(1)}, [0]).statistics == {"a"}
+
+
+@pytest.mark.parametrize("entry", ["b", -1, ["a"]], ids=str)
+def test_a_statistic_that_is_no_name_or_position_in_the_model_is_refused(entry):
+    with pytest.raises(ValueError, match="which the model lacks"):
+        Layout.of({"a": np.ones(1)}, [entry])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import ConfigRecord, Context, RecordDict
+from PIL import Image
 
 from fedext.clients import DurableState, TorchClient
 from fedext.core.errors import RunError, SettingError
@@ -17,6 +18,7 @@ from fedext.experiment.spec import STRATEGIES, Spec
 from fedext.report.history import read_history
 from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
+from fedext.tasks.models import linear
 from tests.fake_grid import ThreadGrid
 from tests.helpers import client, play, record
 
@@ -123,7 +125,7 @@ def test_running_out_of_memory_fails_the_task_and_not_the_run(device):
         return torch.nn.functional.cross_entropy(outputs, targets)
 
     calls, events = [], []
-    app = TorchClient(TASK.model_builder(), [digits(None).train], loss=greedy_once, device=device)
+    app = TorchClient(lambda: linear((1, 8, 8), 10), [digits(None).train], loss=greedy_once, device=device)
     config = ConfigRecord({"lr": 0.1, "local-steps": 1})
     FedBuff(1).start(ThreadGrid(app, [100]), app.initial_arrays(), 3, train_config=config, on_event=events.append)
     (failure,) = (event for event in events if event["kind"] == "failure")
@@ -143,3 +145,54 @@ def test_a_task_that_is_sent_again_counts_once_in_the_nodes_state(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         start(on_event=crash, checkpoint_seconds=0)
     assert counts(start()) == [1, 2, 3, 4]
+
+
+def task_for(**options):
+    return Task.from_json(Deployment(Spec(strategies=("fedbuff",), clients=2, rounds=1, **options)).task.to_json())
+
+
+def test_a_devices_images_are_scaled_and_numbered_as_the_servers(tmp_path):
+    for folder, greys in (("server", {"cat": 50, "dog": 150}), ("device", {"dog": 150, "cat": 200})):
+        for split, name in ((split, name) for split in ("train", "test") for name in greys):
+            (place := tmp_path / folder / split / name).mkdir(parents=True)
+            for index in range(2):
+                Image.new("L", (8, 8), greys[name]).save(place / f"{index}.png")
+    task = task_for(dataset="images", data_dir=tmp_path / "server", partition="iid")
+    inputs, labels = load_node_data(task, {"data": str(tmp_path / "device")})[0].tensors
+    # The server's greys have a mean of 100 and a deviation of 50.
+    assert inputs[:, 0, 0, 0].tolist() == pytest.approx([2, 2, 1, 1], abs=1e-5)
+    assert labels.tolist() == [0, 0, 1, 1]
+    for split in ("train", "test"):
+        (tmp_path / "device" / split / "cat").rename(tmp_path / "device" / split / "fox")
+    with pytest.raises(SettingError, match="the class 'fox', which the server's data lacks"):
+        load_node_data(task, {"data": str(tmp_path / "device")})
+
+
+def test_a_devices_text_gets_the_servers_tokens(tmp_path):
+    for folder, text in (("server", "abcd"), ("device", "db")):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "play.txt").write_text(text * 300)
+    task = task_for(dataset="text", data_dir=tmp_path / "server", partition="iid")
+    inputs, targets = load_node_data(task, {"data": str(tmp_path / "device")})[0][0]
+    assert (inputs[:3].tolist(), targets[:3].tolist()) == ([3, 1, 3], [1, 3, 1])
+
+
+def test_a_table_reaches_a_device_as_its_own_rows_or_its_partition_and_no_site_is_named(tmp_path):
+    rows = [f"{'Ayr' if row < 10 else 'Bath'},{row},{'ab'[row % 2]}" for row in range(30)]
+    (tmp_path / "all.csv").write_text("\n".join(["site,x,y", *rows]))
+    (tmp_path / "own.csv").write_text("\n".join(["site,x,y", *rows[10:]]))
+    task = task_for(dataset=str(tmp_path / "all.csv"), label="y", client_column="site", momentum=0.5)
+    assert "Ayr" not in task.to_json()
+    assert task.recipe().momentum == 0.5
+    own, _ = load_node_data(task, {"data": str(tmp_path / "own.csv")})
+    share, _ = load_node_data(task, {"data": "partition", "partition-id": 1, "data-dir": str(tmp_path)})
+    assert sorted(float(x) for x, _ in own) == sorted(float(x) for x, _ in share)
+    assert len(own) == 16
+    with pytest.raises(SettingError, match=r'data = "own\.csv"'):
+        load_node_data(task, {"data": "partition", "partition-id": 1})
+
+
+def test_the_servers_table_may_have_fewer_sites_than_there_are_devices(tmp_path):
+    (tmp_path / "sample.csv").write_text("site,x,y\n" + "".join(f"{'ab'[n % 2]},{n},{n % 3}\n" for n in range(30)))
+    spec = Spec(strategies=("fedbuff",), dataset=str(tmp_path / "sample.csv"), label="y", client_column="site")
+    assert [Deployment(spec, devices).task.clients for devices in (1, 5)] == [1, 2]

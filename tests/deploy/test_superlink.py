@@ -1,6 +1,5 @@
 """Real SuperLinks and SuperNodes on loopback, with TLS and authentication, started as an operator would."""
 
-import csv
 import json
 import os
 import signal
@@ -21,6 +20,7 @@ from fedext.runtime.folder import read_events
 from fedext.tasks.datasets import digits
 from tests.helpers import assert_lawful
 from tests.processes import descendants, living, wait_until
+from tests.report.runs import read_csv
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
@@ -127,8 +127,7 @@ def test_a_run_survives_a_node_and_then_the_server_losing_power(lab, start, tmp_
     assert {event["examples"] for event in of_ada("arrival", events)} == {400}
     assert list(personal.parent.glob("state-*.zip")) == [personal], "one personal model, through both restarts"
     assert personal.read_bytes() != before
-    with (run / "summary.csv").open() as file:
-        assert float(next(csv.DictReader(file))["final_accuracy"]) > 0.85
+    assert float(read_csv(run / "summary.csv")[0]["final_accuracy"]) > 0.85
 
 
 EVERY_STRATEGY = """

@@ -68,7 +68,7 @@ with environment(_OFFLINE), _offline_internals():
     try:
         for _ in range(2):
             cluster.add_node(num_cpus=1, include_dashboard=False, node_ip_address="127.0.0.1")
-        done = subprocess.run([sys.executable, "-m", "fedext", *sys.argv[1:], "--ray-address", cluster.address])
+        done = subprocess.run([sys.executable, *sys.argv[1:], "--ray-address", cluster.address])
     finally:
         cluster.shutdown()
 sys.exit(done.returncode)
@@ -86,6 +86,33 @@ class Model(nn.Linear):
             pathlib.Path(__file__).with_name("on-" + ray.get_runtime_context().get_node_id()).touch()
         return super().forward(x.flatten(1))
 """
+PAIRS_OF_ACTORS = """
+import sys
+from fedext.grids.local_ray import local_ray
+
+with local_ray(2, sys.argv[-1]):
+    import ray
+    from fedext.grids.ray_actors import Actor, Actors
+
+    class Telling(Actor):
+        def node(self):
+            return ray.get_runtime_context().get_node_id()
+
+    for _ in range(8):  # placed at random, all would be apart one time in 256
+        actors = Actors(Telling, None, 2, threads=1)
+        assert len(set(ray.get([actors.call("node") for _ in range(2)]))) == 2
+        actors.close()
+"""
+
+
+def on_two_nodes(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    subprocess.run([sys.executable, "-c", TWO_NODES, *arguments], env=environment, check=True, timeout=300)
+
+
+@pytest.mark.slow
+def test_two_actors_on_two_nodes_are_always_apart():
+    on_two_nodes("-c", PAIRS_OF_ACTORS)
 
 
 @pytest.mark.slow
@@ -95,10 +122,7 @@ def test_a_cluster_of_two_nodes_shares_the_work_and_changes_no_result(tmp_path, 
     (tmp_path / "telling.py").write_text(TELLING_MODEL)
     command = ["run", "--model", "telling:Model", "--rounds", "8", "--stack", "off"]
     assert main([*command, "--out", "here"]) == 0
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    subprocess.run(
-        [sys.executable, "-c", TWO_NODES, *command, "--out", "there"], env=environment, check=True, timeout=300
-    )
+    on_two_nodes("-m", "fedext", *command, "--out", "there")
     assert len(list(tmp_path.glob("on-*"))) == 2
     assert list(read_events(tmp_path / "there/fedbuff-seed0")) == list(read_events(tmp_path / "here/fedbuff-seed0"))
 

@@ -1,12 +1,15 @@
 import math
 import time
+from collections import Counter
 
 import numpy as np
 import pytest
+from flwr.app import Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from fedext import Fleet
 from fedext.fleet import Availability, Device, Slowdown
+from fedext.runtime.work import WorkMeter, next_occasion
 from fedext.strategies import FedAsync, FedBuff
 from tests.helpers import client, play
 
@@ -136,3 +139,38 @@ def test_strategies_meet_the_same_devices():
     ours = durations(FedBuff(concurrency=2))
     assert ours == pytest.approx(durations(FedAvg(fraction_evaluate=0)))
     assert len({round(seconds, 9) for seconds in ours}) == 10
+
+
+@pytest.mark.parametrize("examples", [-1, math.inf, math.nan])
+def test_a_count_of_examples_that_cannot_be_true_is_charged_as_one_step(examples, caplog):
+    played = play(FedAsync(), [1], reporting(num_examples=examples), config={}, max_seconds=2)
+    assert played.of("reject", "time") == [1, 2]
+    assert "assumes" not in caplog.text
+
+
+def test_a_reply_that_says_nothing_of_its_size_is_one_step_with_a_warning(caplog):
+    def train(call):
+        content = RecordDict({"arrays": call.message.content["arrays"], "metrics": MetricRecord({"rows": 100})})
+        return Message(content, reply_to=call.message)
+
+    played = play(FedAsync(weighted_by_key="rows"), [1], client(train), config={}, num_rounds=2)
+    assert played.of("arrival", "time") == [1, 2]
+    assert caplog.text.count("assumes local-steps = 1") == 1
+
+
+def test_a_nodes_examples_tell_the_size_of_its_next_task_at_any_batch_size():
+    meter = WorkMeter({"local-epochs": 1})
+    meter.learn(0, {"batch-size": 10}, {"num-examples": 100})
+    assert meter.predict(0, {"batch-size": 25}, needs_batch_size=False).steps == 4
+
+
+def test_a_probe_shares_its_draws_with_the_one_task_that_follows_it():
+    occasions, just_probed = Counter(), set()
+    are_probes = [True, False, False, True, True, False]
+    assert [next_occasion(occasions, just_probed, 0, is_probe) for is_probe in are_probes] == [0, 0, 1, 2, 3, 3]
+
+
+def test_a_nodes_training_and_its_evaluation_draw_different_numbers():
+    app = client(lambda call: np.random.random(), evaluate=lambda call: {"drawn": np.random.random()})
+    played = play(FedAsync(1, fraction_evaluate=1), [1], app, num_rounds=1)
+    assert played.result.evaluate_metrics_clientapp[1]["drawn"] != played.w

@@ -85,3 +85,9 @@ def test_the_run_config_tells_the_size_of_a_task():
 def test_the_nodes_must_match_the_fleet(devices):
     with pytest.raises(RuntimeError, match=f"{devices} devices, but 3 nodes"):
         make_grid([1] * devices, connect_timeout=0.1)
+
+
+def test_waiting_when_nothing_more_can_happen_leaves_the_clock_where_it_is():
+    _, grid = make_grid()
+    grid.send_and_receive([request(100)])
+    assert (grid.wait(), grid.now) == (None, 2)

@@ -1,4 +1,3 @@
-import csv
 import subprocess
 import sys
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from fedext.cli import main
+from tests.report.runs import read_csv
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PROJECT = """
@@ -60,8 +60,7 @@ def write_app(folder, name, code=APP):
 
 
 def summary(folder):
-    with (folder / "summary.csv").open() as file:
-        return {row["strategy"]: row for row in csv.DictReader(file)}
+    return {row["strategy"]: row for row in read_csv(folder / "summary.csv")}
 
 
 def test_an_unchanged_app_learns_which_strategy_serves_it_best(tmp_path, capsys):
@@ -115,3 +114,32 @@ sys.exit(main(["compare", "--app", {str(EXAMPLES / example)!r}, "--rounds", "2",
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert all(float(row["final_accuracy"]) > 0.7 for row in summary(tmp_path / "o").values())
+
+
+def test_there_is_no_advice_while_a_site_fails_and_mended_code_runs_again(tmp_path, capsys):
+    fault = "def train(message, context):\n    assert context.node_config['partition-id'], 'no file'\n"
+    write_app(tmp_path, "faulty_app", APP.replace("def train(message, context):\n", fault))
+    command = [
+        "compare",
+        "--app",
+        ".",
+        "--clients",
+        "3",
+        "--strategy",
+        "fedavg",
+        "--strategy",
+        "fedbuff",
+        "--out",
+        "o",
+        "--resume",
+    ]
+    assert main(command) == 0
+    said = capsys.readouterr()
+    assert "every task failed on 1 of 3 nodes: AssertionError: no file." in said.out
+    assert "ServerApp" not in said.out
+    assert "faulty_app.py, line" in said.err
+
+    write_app(tmp_path, "faulty_app")
+    del sys.modules["faulty_app"]
+    assert main(command) == 0
+    assert {row["failures"] for row in summary(tmp_path / "o").values()} == {"0"}

@@ -8,6 +8,7 @@ import sys
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from flwr.serverapp.strategy import FedAvg
 from fedext import Fleet, Target
 from fedext.core.errors import RunError, SettingError
 from fedext.runtime.folder import read_events
-from fedext.strategies import Adam, EventStrategy, FedAsync, FedBuff, Version
+from fedext.strategies import Adam, EventStrategy, FedAsync, FedBuff, Send, TimelyFL, Version
 from tests.helpers import client, descending, play
 
 ROOT = Path(__file__).parents[2]
@@ -243,3 +244,116 @@ def test_the_checkpoint_is_json_and_npy_files(tmp_path):
         assert json.loads(archive.read("state.json"))["format"] == 1
         for name in set(archive.namelist()) - {"state.json"}:
             assert np.load(archive.open(name), allow_pickle=False).shape == (1,)
+
+
+def test_an_optimiser_that_is_left_out_is_named_as_a_change(tmp_path):
+    fedbuff(tmp_path, num_rounds=1)
+    with pytest.raises(SettingError, match=r"other settings: .*server_optimizer was \{.*\}, and is now None"):
+        fedbuff(tmp_path, FedBuff(3), num_rounds=2, resume=True)
+
+
+def test_a_checkpoint_with_even_one_compressed_member_is_refused(tmp_path):
+    fedbuff(tmp_path, num_rounds=1)
+    with zipfile.ZipFile(tmp_path / "checkpoint.zip", "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("zeros", bytes(100))
+    with pytest.raises(SettingError, match="packed again"):
+        fedbuff(tmp_path, num_rounds=2, resume=True)
+
+
+def test_a_new_limit_may_be_just_where_the_run_stands(tmp_path):
+    play(FedAsync(), [1], max_seconds=3.5, out=tmp_path)
+    result = play(FedAsync(), [1], num_rounds=3, out=tmp_path, resume=True).result
+    assert (max(result.times), result.stop_reason) == (3, "num_rounds")
+
+
+@pytest.mark.parametrize(
+    ("saving_seconds", "checkpoint_seconds", "versions"),
+    [(0, None, [0, 10, 20, 30, 35]), (1, None, [0, 30, 35]), (1, 16, [0, 16, 32, 35])],
+    ids=["at most every 10 s", "3% of the time", "as given"],
+)
+def test_how_often_checkpoints_are_written(tmp_path, monkeypatch, saving_seconds, checkpoint_seconds, versions):
+    host, saved = SimpleNamespace(now=100), []
+
+    def train(call):
+        host.now += 1
+
+    def write_archive(path, document, encoder):
+        host.now += saving_seconds
+        saved.append(document["version"])
+
+    monkeypatch.setattr("fedext.runtime.checkpoint.time", SimpleNamespace(monotonic=lambda: host.now))
+    monkeypatch.setattr("fedext.runtime.checkpoint.write_archive", write_archive)
+    play(FedAsync(), [1], client(train), num_rounds=35, out=tmp_path, checkpoint_seconds=checkpoint_seconds)
+    assert saved == versions
+
+
+class Decaying(FedAsync):
+    def configure_train(self, server_round, arrays, config, grid):
+        config["local-steps"] = max(1, config["local-steps"] - 1)
+        return super().configure_train(server_round, arrays, config, grid)
+
+
+class OneMoreAfterEachEvent(FedAsync):
+    def assign(self, run):
+        return [Send(node=node) for node in run.draw(1)]
+
+
+def fails_on_node_0(call):
+    return 1 / call.node
+
+
+def fails_after_two_versions(call):
+    return 1 / 0 if call.config["server-round"] > 2 else call.reply(local_steps=3)
+
+
+def node_0_is_empty(call):
+    return call.reply(num_examples=call.node)
+
+
+def probed(call):
+    return call.reply({} if "probe" in call.config else None, probe=1, local_steps=1, compute_seconds=1.0)
+
+
+def score(version, arrays):
+    return {"score": version}
+
+
+SITUATIONS = {
+    "a paused node": (FedAsync(), [1, 4], {"app": client(fails_on_node_0)}),
+    "a node without examples": (FedAsync(), [1, 1.5], {"app": client(node_0_is_empty)}),
+    "a task that was given up": (FedAsync(), [[6, 1]], {"timeout": 2}),
+    "a config that changes": (Decaying(), [1], {"config": {"local-steps": 5}}),
+    "work known from earlier replies": (FedAsync(), [1], {"app": client(fails_after_two_versions), "config": {}}),
+    "that it has dispatched": (OneMoreAfterEachEvent(), [1, 1], {}),
+    "an error on its way back": (
+        FedAsync(),
+        Fleet.scripted([1, 1]).replace(latency=2),
+        {"app": client(fails_on_node_0)},
+    ),
+    "a probe": (TimelyFL(), [[1, 3, 2]], {"app": client(probed)}),
+    "a gap between evaluations": (FedAsync(), [1], {"evaluate_fn": score, "evaluate_gap": 5}),
+    "a last version that has been evaluated": (FedAsync(), [7], {"evaluate_fn": score, "evaluate_last": True}),
+}
+
+
+@pytest.mark.parametrize(("strategy", "speeds", "options"), SITUATIONS.values(), ids=list(SITUATIONS))
+def test_a_resume_remembers(tmp_path, strategy, speeds, options):
+    play(strategy, speeds, max_seconds=13, out=tmp_path / "unbroken", **options)
+    for seconds in (0.5, 3.5, 8.5, 13):
+        play(strategy, speeds, max_seconds=seconds, out=tmp_path / "run", resume=True, **options)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def test_failures_in_a_row_are_counted_across_a_resume(tmp_path):
+    def run(seconds):
+        return play(FedAsync(), [1], client(fails_after_two_versions), max_seconds=seconds, out=tmp_path, resume=True)
+
+    run(20)
+    with pytest.raises(RunError, match="30 tasks in a row"):
+        run(2 + 30)
+
+
+def test_nodes_that_contributed_before_a_resume_still_count(tmp_path, caplog):
+    for rounds in (4, 5):
+        play(FedAsync(), [1] * 4, num_rounds=rounds, out=tmp_path, resume=True)
+    assert "contributed" not in caplog.text

@@ -2,14 +2,14 @@ import math
 
 import numpy as np
 import pytest
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from fedext import Fleet
 from fedext.core.errors import RunError
 from fedext.fleet import Availability
 from fedext.runtime.streak import MAX_FAILURES_IN_A_ROW
-from fedext.strategies import AsyPFL, EventStrategy, FedAsync, FedBuff, FedOpt, Send, TimelyFL, Timer, Version
+from fedext.strategies import AsyPFL, EventStrategy, FedAsync, FedBuff, FedOpt, Send, Stop, TimelyFL, Timer, Version
 from tests.helpers import assert_lawful, client, play, record
 from tests.strategies.contenders import CONFIG, MODEL, obedient
 
@@ -216,3 +216,20 @@ def test_mistakes_in_a_strategy_of_ones_own_are_named(assign, on_update, message
 
     with pytest.raises(RunError, match=message):
         play(Own(), [1], client(lambda call: call.reply(local_steps=1)), num_rounds=1)
+
+
+def test_a_supernodes_way_of_wrapping_an_error_is_taken_off():
+    def as_a_supernode(call):
+        return Message(Error(2, "<class 'own.errors.NoData'>:<'it's gone'>"), reply_to=call.message)
+
+    with pytest.raises(RunError, match=r"node 0: NoData: it's gone$"):
+        play(FedBuff(1), [1], client(as_a_supernode), num_rounds=1)
+
+
+def test_a_run_of_ours_whose_only_tasks_have_failed_is_an_error():
+    class Once(FedAsync):
+        def assign(self, run):
+            return [Stop("done")] if run.now else super().assign(run)
+
+    with pytest.raises(RunError, match=r"Every task has failed.*KeyError"):
+        play(Once(), [1], raising({0}), num_rounds=2)

@@ -1,10 +1,12 @@
 import json
+import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from fedext.runtime.folder import read_events
+from fedext.runtime.folder import RunFolder, read_events
 from fedext.strategies import FedBuff
 from tests.helpers import client, play
 
@@ -59,3 +61,35 @@ def test_a_last_line_cut_short_is_left_out_and_other_damage_is_named(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"kind": "disp\n{"kind": "end", "time": 0}\n')
     with pytest.raises(ValueError, match="line 1"):
         list(read_events(tmp_path))
+
+
+def test_blank_lines_are_passed_over_and_json_that_is_no_event_is_damage(tmp_path):
+    (tmp_path / "events.jsonl").write_text('{"kind": "start", "time": 0}\n\n{"kind": "end", "time": 0}\n')
+    assert [event["kind"] for event in read_events(tmp_path)] == ["start", "end"]
+    (tmp_path / "events.jsonl").write_text('{"kind": "start"}\n')
+    with pytest.raises(ValueError, match="line 1"):
+        list(read_events(tmp_path))
+
+
+def test_a_folder_that_cannot_be_made_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ValueError, match=r"Cannot write a run to .*file"):
+        play(FedBuff(), [1], num_rounds=1, out=tmp_path / "file" / "run")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+def test_an_event_that_does_not_fit_on_the_disk_is_an_error_and_leaves_no_half_line(tmp_path):
+    import resource
+
+    first, last = {"kind": "start", "time": 0}, {"kind": "end", "time": 2}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with closing(RunFolder(tmp_path, {}, resume=False, mark=(0, 0))) as folder:
+        folder.append(first)
+        resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "events.jsonl").stat().st_size + 5, limits[1]))
+        try:
+            with pytest.raises(RuntimeError, match="Cannot write to"):
+                folder.append({"kind": "join", "time": 1})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        folder.append(last)
+    assert list(read_events(tmp_path)) == [first, last]

@@ -89,3 +89,15 @@ def test_the_wait_behind_an_evaluation_is_not_held_against_a_task():
         ThreadGrid(client(evaluate=slowly), [100]), MODEL, 2, on_event=events.append
     )
     assert "failure" not in [event["kind"] for event in events]
+
+
+def test_max_seconds_ends_a_run_in_which_no_node_answers():
+    grid = ThreadGrid(client(), [100])
+    grid.lose = lambda message: True
+    assert FedBuff(1).start(grid, MODEL, max_seconds=0.05).stop_reason == "max_seconds"
+
+
+def test_a_message_lives_for_twice_the_timeout():
+    grid = ThreadGrid(client(), [100])
+    FedBuff(1).start(grid, MODEL, 1, timeout=500)
+    assert [message.metadata.ttl for message in grid.pushed] == [1000]

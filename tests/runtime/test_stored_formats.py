@@ -1,6 +1,8 @@
 """What a release has written must resume in every later one. tests/data/format-1 is never made again."""
 
+import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -56,3 +58,25 @@ def test_a_stored_experiment_and_its_calibrated_fleet_are_read():
     assert (fields["strategies"], fields["parameters"]["fedbuff"]["buffer_size"]) == (("fedavg", "fedbuff"), 2)
     slowest = Fleet.from_csv(fields["fleet"])[3]
     assert (slowest.seconds_per_step, slowest.latency, slowest.latency_variation.sd) == (2.5, 8.4172 / 2, 0.2406)
+
+
+def saved_names(folder):
+    """Return the path to each name in the parts of a checkpoint's run."""
+
+    def within(value, path):
+        if isinstance(value, dict) and "dict" in value:
+            for name, part in zip(*value["dict"], strict=True):
+                if str(name).isidentifier():
+                    yield f"{path}.{name}"
+                    yield from within(part, f"{path}.{name}")
+
+    with zipfile.ZipFile(folder / "checkpoint.zip") as archive:
+        return set(within(json.loads(archive.read("state.json"))["run"], "run"))
+
+
+@pytest.mark.usefixtures("assemble_at_once")
+def test_a_new_checkpoint_holds_every_part_that_a_stored_one_does(tmp_path):
+    simulated("fedasync", tmp_path / "fedasync", 2)
+    real(tmp_path / "real", 1)
+    for name in ("fedasync", "real"):
+        assert saved_names(tmp_path / name) >= saved_names(SAMPLES / "checkpoints" / name)

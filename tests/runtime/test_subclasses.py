@@ -1,6 +1,6 @@
 """The overrides that Flower's tutorials teach."""
 
-from fedext.strategies import FedAsync, FedBuff
+from fedext.strategies import FedAsync, FedBuff, Timer
 from tests.helpers import assert_lawful, client, play, record
 
 
@@ -68,3 +68,24 @@ def test_a_subclass_with_its_own_constructor_and_metric_function():
     app = client(lambda call: call.reply(loss=float(call.node)))
     result = play(Named("x", buffer_size=3, train_metrics_aggr_fn=worst), [1] * 3, app, num_rounds=1).result
     assert result.train_metrics_clientapp[1]["loss"] == 2
+
+
+def test_a_task_that_configure_train_leaves_out_frees_its_one_slot():
+    class Choosy(FedAsync):
+        def configure_train(self, *arguments):
+            return [m for m in super().configure_train(*arguments) if m.metadata.dst_node_id != 1]
+
+    assert play(Choosy(concurrency=1), [1, 1, 1], num_rounds=20).of("dispatch", "time") == list(range(20))
+
+
+def test_timers_for_one_instant_ring_in_the_order_in_which_they_were_set():
+    class Timed(FedAsync):
+        def assign(self, run):
+            return super().assign(run) if run.now else [Timer(1, key) for key in (2, 0, 1)]
+
+        def on_timer(self, run, key):
+            rung.append(key)
+
+    rung = []
+    play(Timed(), [1], num_rounds=1)
+    assert rung == [2, 0, 1]

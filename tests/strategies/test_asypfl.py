@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -157,3 +158,36 @@ def test_a_node_with_a_fixed_period_that_does_not_time_itself_sets_no_others():
 
     played = play(shared_only(1, periods={0: 1}), Fleet([Device(1, latency=1)] * 3), client(train), num_rounds=12)
     assert set(played.of("dispatch", "steps")) == {1}
+
+
+def test_a_link_that_takes_no_time_counts_as_a_microsecond():
+    assert periods_of([0, 4e-6], [1, 1], [1, 1], "linear") == [1, 4]
+
+
+def test_each_nodes_noise_counts_by_the_square_of_its_share():
+    noisy = replace(constants(), shares=[0.75, 0.25], noise_variances=[16, 32])
+    assert noisy.error_term == (9 + 2) + 6 * 4 * 0.5 + 2 * 4 * 1 * 25
+
+
+def test_a_node_whose_job_was_too_old_gets_a_new_one():
+    played = play(shared_only(1, max_period=1, round_timeout=2), [1, [9.5, 1]], adding(), num_rounds=12)
+    assert played.of("drop", "node") == [1]
+    assert played.of("aggregate", "nodes")[-1] == [0, 1]
+
+
+def test_free_running_jobs_are_not_shortened_towards_the_last_version():
+    played = play(shared_only(1, mode="free", periods=[3]), [1], adding(), num_rounds=2)
+    assert played.of("dispatch", "steps") == [3, 3]
+
+
+@pytest.mark.parametrize(("node", "is_warned"), [(0, False), (7, True)])
+def test_periods_that_name_no_node_are_warned_of(node, is_warned, caplog):
+    play(shared_only(1, periods={node: 1}), [1], adding(), num_rounds=1)
+    assert ("periods names no node" in caplog.text) == is_warned
+
+
+def test_the_personal_model_has_the_documented_defaults():
+    metrics = play(AsyPFL(), [1], obedient(), MODEL, {"batch-size": 4}, num_rounds=1).result.train_metrics_clientapp[1]
+    assert [metrics[key] for key in ("personal-lambda", "personal-lr-scale", "fisher-examples")] == pytest.approx(
+        [0.1, 1, 64]
+    )

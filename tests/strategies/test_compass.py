@@ -125,3 +125,24 @@ def test_the_default_rate_is_lower_for_few_nodes(nodes, rate):
 def test_it_takes_a_server_optimiser():
     _, models = trace(FedCompass(server_optimizer=Momentum(beta=0.5)), [1], counting(), num_rounds=3)
     assert models.ravel().tolist() == [1, 2.5, 4.25]
+
+
+def test_min_steps_may_equal_the_configs_steps():
+    played = play(FedCompass(min_steps=30), [1], counting(), config={"local-steps": 30}, num_rounds=2)
+    assert played.of("dispatch", "steps") == [30, 30]
+
+
+def test_a_node_that_could_do_no_step_before_the_next_merge_gets_the_fewest():
+    # Node 1 returns at 60. Node 0 is due at 62 and then at 72, which leaves floor(12 / 30) = 0 steps.
+    played = play(FedCompass(2, 10), [1, 30], counting(), max_seconds=60)
+    assert played.of("dispatch", "time", "node", "steps")[-1] == (60, 1, 2)
+
+
+def test_by_default_a_nodes_share_does_not_depend_on_its_examples():
+    app = client(lambda call: call.reply(call.w + 1, local_steps=2, num_examples=[5, 15][call.node]))
+    _, models = trace(FedCompass(2, 2, server_lr=1, staleness_weight=Constant()), [1, 1], app, num_rounds=2)
+    assert models.ravel().tolist() == [0.5, 1]
+
+
+def test_a_server_optimiser_keeps_its_own_rate_among_many_nodes():
+    assert play(FedCompass(server_optimizer=Momentum(0.5)), [1] * 4, counting(), num_rounds=1).w == 0.5 / 4

@@ -1,4 +1,6 @@
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from flwr.serverapp.strategy import FedAvg, FedProx
 from fedext import Fleet
 from fedext.strategies import FedADM, Resource
 from fedext.strategies.fedadm_budget import Account, Bound, Estimates
+from fedext.strategies.fedadm_estimates import measure_costs
 from tests.helpers import client, play, trace
 
 CONFIG = {"lr": 0.1, "local-steps": 2}
@@ -179,3 +182,40 @@ def test_a_slower_cohort_cannot_overspend_the_budget():
     for seed in range(5):
         played = play(FedADM(300, concurrency=2), [0.1] * 9 + [50], app, config=CONFIG, num_rounds=1000, seed=seed)
         assert (played.result.stop_reason, played.result.seconds <= 300) == ("budget", True)
+
+
+@pytest.mark.parametrize("costs", [{"step_cost": 1}, {"round_cost": 1}], ids=str)
+def test_a_resource_with_one_cost_of_the_two_is_refused(costs):
+    with pytest.raises(ValueError, match="both step_cost and round_cost"):
+        Resource(100, **costs)
+
+
+def test_the_printed_bound_stays_real_when_mu_has_fallen():
+    # At one step h is 0, which leaves mean mu - first mu = -1 under the root. Floored, G is 1 / (4 * lr * phi * T).
+    fallen = replace(bound([0, 0], "printed"), first_mu=1)
+    assert fallen(1) == pytest.approx(1 / (4 * 0.01 * 0.025 * 60 / 0.11))
+
+
+@pytest.mark.parametrize(
+    ("timings", "costs"),
+    [
+        ([(10, 11), (5, 20)], (10 / 5, 20 - 3 * 2)),
+        ([(10, 11), (None, 20)], (20 / 5, 20 - 3 * 4)),
+        ([(1e-12, 1)], (1e-8, 1 - 3e-8)),
+    ],
+    ids=["timed", "one untimed", "instant"],
+)
+def test_a_step_costs_what_it_does_on_the_slowest_node_and_a_round_the_rest_of_the_longest_task(timings, costs):
+    # Three steps and two measuring gradients make five passes.
+    updates = [SimpleNamespace(steps=3, compute_seconds=computing, seconds=seconds) for computing, seconds in timings]
+    assert measure_costs(updates) == pytest.approx(costs)
+
+
+def test_the_log_gives_the_mean_mu_and_at_no_loss_a_dissimilarity_of_one():
+    played = play(FedADM(1000, mu=0.5, mu_rate=0), [1, 1], quadratics(centres=[0, 0]), config=CONFIG, num_rounds=1)
+    assert played.of("aggregate", "note")[0].items() >= {"mu": 0.5, "loss": 0, "dissimilarity": 1}.items()
+
+
+def test_one_budget_of_two_that_the_first_round_uses_up_stops_the_run():
+    result = play(FedADM([3, Resource(1e6, 1, 1)]), [1], quadratics(), config=CONFIG, num_rounds=9).result
+    assert (result.times, result.stop_reason) == ({0: 0, 1: 3}, "budget")

@@ -82,3 +82,9 @@ def test_adam_leaves_a_variance_between_the_old_and_the_new():
 def test_settings_out_of_range_are_refused(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         FedOpt(**settings)
+
+
+def test_a_surplus_that_is_rounded_up_raises_no_goal():
+    played = play(FedOpt(concurrency=3, over_selection=0.1), [1, 2, 3, 4], num_rounds=1)
+    assert len(played.of("dispatch")) == 4
+    assert played.of("aggregate", "time", "nodes") == [(3, [0, 1, 2])]

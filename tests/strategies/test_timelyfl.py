@@ -146,3 +146,31 @@ def test_a_layers_arrays_stay_together():
 def test_busy_stragglers_do_not_shorten_the_rounds():
     played = run([1, 3, 90, 90], num_rounds=4)
     assert {note["round_seconds"] for note in played.of("dispatch", "note") if "share" in note} == {12}
+
+
+def test_a_number_among_names_leaves_the_layers_grouped_by_name():
+    model = {name: np.zeros(2) for name in ("0", "a.weight", "a.bias", "b.weight")}
+    assert find_layers(model) == [["0"], ["a.weight", "a.bias"], ["b.weight"]]
+
+
+def test_a_slow_node_may_be_left_with_a_last_layer_that_has_no_weights():
+    model = {"a.w": np.zeros(4), "z.running_mean": np.zeros(4)}
+    played = play(TimelyFL(participation=1), [1, 50], client(train), model, CONFIG, num_rounds=1)
+    assert played.of("aggregate", "nodes") == [[1, 0]]
+
+
+def test_a_round_waits_for_min_train_nodes_to_be_idle():
+    # Probes end at 50. Node 1 misses the round, as a tenth of its 4 steps takes until 70.
+    played = run([1, 50], participation=1, min_train_nodes=2, num_rounds=2)
+    assert played.of("dispatch", "time")[:6] == [0, 0, 50, 50, 70, 70]
+
+
+def test_a_round_does_not_wait_out_its_slack_for_a_node_that_has_failed():
+    fleet = Fleet.scripted([1, 1]).replace([1], availability=Availability([(0, 3)]))
+    assert run(fleet, slack=1).of("aggregate", "time", "nodes") == [(1 + 4, [0])]
+
+
+def test_without_local_steps_a_probe_that_omits_the_epochs_size_is_named():
+    app = client(lambda call: call.reply({}, probe=1, local_steps=1, compute_seconds=1.0))
+    with pytest.raises(RuntimeError, match="lacks the metric 'epoch-steps'"):
+        play(TimelyFL(), [1], app, MODEL, {}, num_rounds=1)

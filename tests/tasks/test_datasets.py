@@ -4,10 +4,9 @@ import socket
 import numpy as np
 import pytest
 import torch
-from torchvision.datasets import FashionMNIST
+from torchvision.datasets import MNIST, FashionMNIST
 
-from fedext.tasks.datasets import digits, fashion_mnist
-from fedext.tasks.models import MODELS, model_builder
+from fedext.tasks.datasets import digits, fashion_mnist, load
 
 
 def write_idx_files(folder, pack=lambda data: data, suffix="", size=12):
@@ -67,20 +66,25 @@ def test_digits_and_its_tuning_split_keep_the_test_set_apart():
     assert images(data.for_tuning().train) | images(data.for_tuning().test) == images(data.train)
 
 
+def test_mnist_is_read_from_beside_fashion_mnist(tmp_path):
+    write_idx_files(tmp_path / "FashionMNIST" / "raw")
+    write_idx_files(tmp_path / "MNIST" / "raw", size=5)
+    images = load("mnist", tmp_path).train.tensors[0]
+    assert torch.allclose(images[:, 0] * 0.3081 + 0.1307, MNIST(tmp_path).data / 255, atol=1e-6)
+
+
 @pytest.mark.parametrize(
-    ("name", "shape", "parameters"),
+    ("name", "folder", "message"),
     [
-        ("linear", (1, 28, 28), 7850),
-        ("mlp", (1, 28, 28), 199_210),
-        ("cnn", (1, 28, 28), 61_706),
-        ("mlp", (1, 8, 8), 4810),
+        ("cifar", None, "--dataset must be digits, mnist"),
+        ("hf:", None, "--dataset must be"),
+        ("cifar10", "", "lacks some of data_batch_1"),
+        ("synthetic:iid", "", "leave out --data-dir"),
+        *((f"synthetic{rest}", None, "two numbers of 0 or more") for rest in ("", ":1", ":1,-1", ":nan,1", ":1,1,1")),
+        *((name, None, "needs --data-dir") for name in ("text", "speech-commands", "images")),
+        *((name, "nowhere", "nowhere does not exist") for name in ("text", "speech-commands", "images")),
     ],
 )
-def test_models_have_their_published_sizes(name, shape, parameters):
-    assert sum(p.numel() for p in model_builder(name, shape, 10)().parameters()) == parameters
-
-
-@pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("shape", [(1, 8, 8), (1, 28, 28)])
-def test_every_model_fits_every_data_set(name, shape):
-    assert model_builder(name, shape, 10)()(torch.zeros(2, *shape)).shape == (2, 10)
+def test_a_wrong_name_or_folder_is_refused(tmp_path, name, folder, message):
+    with pytest.raises(ValueError, match=message):
+        load(name, None if folder is None else tmp_path / folder)

@@ -57,9 +57,9 @@ class TorchStacker:
         return self._device.type == "cpu" and size >= _SMALLEST_FOR_THREADS
 
     @torch.no_grad()
-    def train(self, plans: Sequence[_Task]) -> list[Message]:
-        started, order = time.perf_counter(), sorted(range(len(plans)), key=lambda index: -plans[index].steps)
-        tasks = [plans[index] for index in order]
+    def train(self, members: Sequence[_Task]) -> list[Message]:
+        started, order = time.perf_counter(), sorted(range(len(members)), key=lambda index: -members[index].steps)
+        tasks = [members[index] for index in order]
         requests = [task.job.request for task in tasks]
         stack = self._stack(tasks, requests)
         step, totals = self._model.step(stack, tasks[0].frozen), torch.zeros(len(tasks), device=self._device)
@@ -72,13 +72,13 @@ class TorchStacker:
         replies: dict[int, Message] = {}
         for row, (task, request, total) in enumerate(zip(tasks, requests, totals.tolist(), strict=True)):
             arrays = {} if task.config.get(keys.PROBE) else {name: array[row, ...] for name, array in trained.items()}
-            content = {next(iter(records.array_records(request.content))): records.encode(arrays)}
+            content = {records.model_of(request)[0]: records.encode(arrays)}
             replies[order[row]] = Message(
                 records.content_of({**content, "metrics": _metrics(task, total, seconds)}), reply_to=request
             )
-        return [replies[index] for index in range(len(plans))]
+        return [replies[index] for index in range(len(members))]
 
-    def plan(self, job: Job) -> _Task | None:
+    def admit(self, job: Job) -> _Task | None:
         """A request that is wrong in any way is left to the client itself, which has the words for it."""
         if job.request.metadata.message_type != MessageType.TRAIN:
             return None
@@ -103,7 +103,7 @@ class TorchStacker:
         return _Task(job, most, config, rows, batch_size, epoch_steps, steps, rate, mu, frozenset(frozen))
 
     def _stack(self, tasks: Sequence[_Task], requests: Sequence[Message]) -> Stack:
-        models = [records.decode(next(iter(records.array_records(request.content).values()))) for request in requests]
+        models = [records.decode(records.model_of(request)[1]) for request in requests]
         arrays = {}
         for name, like in self._model.state.items():
             arrays[name] = torch.from_numpy(np.stack([model.pop(name) for model in models])).to(like).contiguous()

@@ -1,0 +1,129 @@
+"""The outcome of a comparison in words."""
+
+import math
+from collections.abc import Sequence
+
+from fedext.core.target import Target, is_lower_better
+from fedext.report.formats import format_metric, format_seconds, format_setting, listed
+from fedext.report.ranking import Ranking
+from fedext.report.standings import Standing, spread_of
+
+_FEWEST_UPDATES = 2
+
+
+def headline(ranking: Ranking) -> str:
+    """Say in a sentence which strategy was best, and by how much."""
+    if ranking.obstacle:
+        return ranking.obstacle
+    target = ranking.first.label.target
+    return _first_to(target, ranking) if target else _best_at_the_end(ranking)
+
+
+def caveat(ranking: Ranking) -> str:
+    """Say how far the runs bear the headline out."""
+    if ranking.obstacle:
+        return broken_nodes(ranking)
+    return " ".join(filter(None, (broken_nodes(ranking), _too_easy(ranking), _over_seeds(ranking))))
+
+
+def broken_nodes(ranking: Ranking) -> str:
+    """A model that has never seen some nodes' data is not the one that was asked for."""
+    for run in ranking.runs:
+        if broken := [node for node in run.nodes_in_order() if node in run.failing and node not in run.finished]:
+            error = run.failing[broken[0]].rstrip(".")
+            return f"In {run.folder.name}, every task failed on {len(broken)} of {len(run.spans)} nodes: {error}."
+    return ""
+
+
+def _too_easy(ranking: Ranking) -> str:
+    best, *others = ranking.standings
+    updates = spread_of(best.costs("updates"))
+    if not (others and updates and updates.median <= _FEWEST_UPDATES):
+        return ""
+    return f"It took no more than {_FEWEST_UPDATES} updates, so the target is too easy to rank by."
+
+
+def _over_seeds(ranking: Ranking) -> str:
+    best, *others = ranking.standings
+    if math.isinf(best.badness):
+        return _nearest_miss(ranking) if ranking.first.label.target else ""
+    if not ranking.has_repeats:
+        return "Each strategy ran once, so the order may be luck. Repeat with other seeds." if others else ""
+    if all(len({str(run.curves) for run in standing.runs}) == 1 for standing in ranking.standings):
+        return "The seeds changed nothing, so these are copies of one run."
+    own, runs = best.outcome, len(best.runs)
+    assert own is not None
+    misses = runs - best.reached if ranking.first.label.target else 0
+    text = f"{best.name} missed the target in {misses} of {runs} runs. " if misses else ""
+    if close := [other.name for other in others if other.outcome and other.outcome.overlaps(own)]:
+        whose = f"{'those' if len(close) > 1 else 'that'} of {listed(close)}"
+        return f"{text}The range of {best.name} overlaps {whose}, so these runs do not settle which is best."
+    return f"{text}The worst of its {runs} runs beat every run of every other strategy." if others else text.strip()
+
+
+def tuning_notes(ranking: Ranking) -> list[str]:
+    """Say what each strategy was tuned to. One that was not, beside others that were, is at a disadvantage."""
+    labels = [standing.runs[0].label for standing in ranking.standings]
+    notes = [
+        f"{label.strategy}: {format_setting(label.chosen)}, the best of {label.tried} settings on validation data."
+        for label in labels
+        if label.chosen
+    ]
+    untuned = [label.strategy for label in labels if not label.chosen]
+    return [*notes, f"Not tuned: {', '.join(untuned)}."] if notes and untuned else notes
+
+
+def _winners(standings: Sequence[Standing]) -> list[Standing]:
+    return [standing for standing in standings if standing.badness == standings[0].badness]
+
+
+def _of_seeds(ranking: Ranking) -> str:
+    return " (median of the runs)" if ranking.has_repeats else ""
+
+
+def _first_to(target: Target, ranking: Ranking) -> str:
+    winners, baseline, of_seeds = _winners(ranking.standings), ranking.baseline, _of_seeds(ranking)
+    best, goal = winners[0].badness, f"{format_metric(target.metric, target.level)} {target.metric}"
+    if math.isinf(best):
+        return f"The target of {goal} was missed{of_seeds}."
+    clock = "simulated" if ranking.first.settings["clock"] == "virtual" else "real"
+    first = " first," if len(ranking.standings) > 1 else ""
+    text = f"{listed([one.name for one in winners])} reached {goal}{first} after {format_seconds(best)} of {clock} time"
+    if baseline and math.isinf(baseline.badness):
+        misses = f" in {len(baseline.runs) - baseline.reached} of {len(baseline.runs)} runs" if of_seeds else ""
+        return f"{text}{of_seeds}, and FedAvg missed it{misses}."
+    if baseline and baseline.badness > best > 0:
+        text += f": {baseline.badness / best:.1f} times as fast as FedAvg"
+    return f"{text}{of_seeds}."
+
+
+def _best_at_the_end(ranking: Ranking) -> str:
+    winners, baseline, metric = _winners(ranking.standings), ranking.baseline, ranking.first.metric or ""
+    if math.isinf(winners[0].badness):
+        return f"No strategy ended with a finite {metric}{_of_seeds(ranking)}."
+
+    def final(standing: Standing) -> str:
+        return format_metric(metric, standing.outcome.median if standing.outcome else None)
+
+    names, extreme = listed([one.name for one in winners]), "lowest" if is_lower_better(metric) else "highest"
+    if len(ranking.standings) == 1:
+        return f"{names} ended with {final(winners[0])} {metric}{_of_seeds(ranking)}."
+    text = f"{names} ended with the {extreme} {metric}, {final(winners[0])}"
+    if baseline and baseline.badness > winners[0].badness:
+        text += ", and FedAvg diverged" if math.isinf(baseline.badness) else f", against {final(baseline)} for FedAvg"
+    return f"{text}{_of_seeds(ranking)}."
+
+
+def _nearest_miss(ranking: Ranking) -> str:
+    target = ranking.first.label.target
+    assert target is not None
+    ends = {
+        standing.name: final.median
+        for standing in ranking.standings
+        if (final := spread_of(standing.finals(target.metric))) and math.isfinite(final.median)
+    }
+    if not ends:
+        return ""
+    name = min(ends, key=lambda name: abs(ends[name] - target.level))
+    who = f"{name} ended nearest," if len(ranking.standings) > 1 else "It ended"
+    return f"{who} at {format_metric(target.metric, ends[name])}. Allow more time, or set an easier target."

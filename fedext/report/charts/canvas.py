@@ -1,0 +1,205 @@
+"""What all figures share: their size, colours and axes, and how they are saved.
+
+Margins are worked out from the labels, since Matplotlib's layout engines would draw every figure twice.
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
+from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
+
+from fedext.core.target import is_accuracy
+from fedext.report.charts import fonts
+from fedext.report.formats import printable
+from fedext.report.history import History
+from fedext.report.ranking import Ranking
+from fedext.runtime.files import replacing
+
+GREY, GRID = "#555c66", "#e8eaee"
+_WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND_LINE = 3.4, 0.5, 0.2, 0.08, 0.37, 0.135  # inches
+_FONT_SIZE, _MOST_LETTERS, _DPI = 7.0, 60, 300
+# Okabe and Ito's colours, which stay apart under colour blindness. Markers and dashes tell them apart in grey.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS, _DASHES = "osD^v<>pd", ("-", "--", "-.", ":")
+_BASELINE_COLOUR = "#7d848e"
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,  # IEEE and ACM refuse the default, Type 3
+    "text.parse_math": False,  # a dollar sign in a name is a dollar sign
+    "font.size": _FONT_SIZE,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9aa0a8",
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "axes.titley": 1.0,  # or each drawing would measure the axes to place a title that is not there
+    "grid.color": GRID,
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.0,
+    "lines.markersize": 4.2,
+    "lines.markeredgewidth": 0.4,
+    "lines.markeredgecolor": "white",
+    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("color", GREY), ("major.width", 0.6))},
+    **{f"{axis}tick.major.{key}": 2.5 for axis in "xy" for key in ("size", "pad")},
+}
+
+Looks = Mapping[str, Mapping[str, Any]]  # the keywords of `plot`, by strategy
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`name` is that of its files."""
+
+    name: str
+    title: str
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw alike whatever the user's matplotlibrc says."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        style: Any = _STYLE | {"font.family": list(fonts.families())}
+        matplotlib.rcParams.update(style)
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
+
+
+def assign_looks(ranking: Ranking) -> Looks:
+    """Go by name, so that a strategy looks the same on every page of a study."""
+    baseline = ranking.baseline and ranking.baseline.name
+    names = sorted(standing.name for standing in ranking.standings if standing.name != baseline)
+    looks = {
+        name: {
+            "color": _COLOURS[index % len(_COLOURS)],
+            "marker": _MARKERS[index % len(_MARKERS)],
+            "linestyle": _DASHES[index // len(_COLOURS) % len(_DASHES)],
+        }
+        for index, name in enumerate(names)
+    }
+    return looks | ({baseline: {"color": _BASELINE_COLOUR, "marker": "h", "linestyle": "-"}} if baseline else {})
+
+
+def new_axes(
+    x_label: str, y_label: str = "", height: float = 1.75, rows: Sequence[str] = (), legend: Looks | None = None
+) -> tuple[Figure, Axes]:
+    """`rows` names the lines of a figure that has one for each strategy or node, from the top."""
+    rows, legend = [_fitted(row, 1.5) for row in rows], legend or {}
+    labels = [_fitted(name, 2.8) for name in legend]
+    columns = max(1, min(4, int((_WIDTH - 0.1) / (_widest(labels) + 0.36))))
+    left = _widest(rows) + 0.12 if rows else _LEFT
+    bottom = _BOTTOM + (0.06 + _LEGEND_LINE * math.ceil(len(labels) / columns) if labels else 0)
+    total = bottom + height + _TOP
+    figure = Figure(figsize=(_WIDTH, total))
+    axes = figure.add_axes((left / _WIDTH, bottom / total, (_WIDTH - left - _RIGHT) / _WIDTH, height / total))
+    # Placed by hand for the same reason as the margins.
+    axes.set_xlabel(_fitted(x_label, _WIDTH - left))
+    axes.xaxis.set_label_coords(0.5, -0.21 / height)
+    axes.set_ylabel(_fitted(y_label, height + 2 * _TOP), va="top")
+    axes.yaxis.set_label_coords(0.02 / _WIDTH, (bottom + height / 2) / total, transform=figure.transFigure)
+    linear(axes.xaxis)
+    if rows:
+        axes.set_yticks(range(len(rows)), rows, color="black")
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.tick_params(axis="y", length=0)
+    else:
+        linear(axes.yaxis)
+        axes.grid(axis="y")
+    if labels:
+        # Labels are given apart from the lines, or Matplotlib would hide those that start with an underscore.
+        handles = [Line2D([], [], **look) for look in legend.values()]
+        spacing: dict[str, Any] = {"handlelength": 2, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
+        figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False, borderaxespad=0, **spacing)
+    return figure, axes
+
+
+def rows_height(rows: int) -> float:
+    return max(0.5, 0.22 * rows)
+
+
+def compact(value: float) -> str:
+    for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if max(size, 1e4) <= abs(value) < 1e12:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.4g}%"
+
+
+def metric_ticks(metric: str, values: Sequence[float]) -> Callable[[float], str]:
+    return percent if is_accuracy(metric) and all(0 <= value <= 1 for value in values) else compact
+
+
+def linear(axis: Axis, show: Callable[[float], str] = compact, whole: bool = False) -> None:
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=whole, min_n_ticks=1 if whole else 2))
+    axis.set_major_formatter(lambda value, _: show(round(value, 12) + 0.0))
+
+
+def logarithmic(axis: Axis, low: float, high: float, show: Callable[[float], str] = compact) -> None:
+    """Span these values, with plain numbers as ticks."""
+    axes, name = axis.axes, axis.axis_name  # type: ignore[attr-defined]
+    first, last = math.log10(low), math.log10(high)
+    axes.set(**{f"{name}scale": "log", f"{name}lim": (low, high)})
+    has_room = last - first < (2.2 if len(show(10.0 ** math.floor(last))) < 5 else 1.6)
+    factors = (1, 2, 5) if has_room else (1, 3) if last - first < 3 else (1,)
+    powers = range(math.floor(first), math.floor(last) + 1, 1 + int(last - first) // 6)
+    axis.set_major_locator(FixedLocator([factor * 10.0**power for power in powers for factor in factors]))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(lambda value, _: show(value))
+
+
+def speed_axis(axes: Axes, seconds: Sequence[float]) -> None:
+    if min(seconds) > 0 and max(seconds) > 5 * min(seconds):
+        logarithmic(axes.xaxis, min(seconds) / 1.2, max(seconds) * 1.2)
+
+
+def time_label(run: History) -> str:
+    return "Simulated time (s)" if run.settings["clock"] == "virtual" else "Time (s)"
+
+
+def capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def _fitted(name: str, inches: float) -> str:
+    """Shorten a name in the middle, as names tend to differ at their ends."""
+    text = name = printable(name)
+    for keep in range(min(len(name) // 2, _MOST_LETTERS // 2), 0, -1):
+        if len(text) <= _MOST_LETTERS and _widest([text]) <= inches:
+            break
+        text = f"{name[:keep]}…{name[-keep:]}"
+    return text
+
+
+def _widest(texts: Sequence[str]) -> float:
+    font = FontProperties()
+    return max((text_to_path.get_text_width_height_descent(text, font, False)[0] for text in texts), default=0) / 72
+
+
+def save(chart: Chart, folder: Path) -> str:
+    """Write the PDF and the PNG, and return the SVG. None holds a date, so equal runs give equal files."""
+    with replacing(folder / f"{chart.name}.pdf") as scratch:
+        chart.figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
+    with replacing(folder / f"{chart.name}.png") as scratch:
+        chart.figure.savefig(scratch, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.hashsalt": chart.name}):
+        chart.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,115 @@
+"""A data set in memory, and the part of it that is held out."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import Subset, TensorDataset
+
+from fedext.core.errors import SettingError
+
+Indices: TypeAlias = NDArray[np.integer[Any]]
+
+REGRESSION = 1  # as the number of classes: the model predicts one number
+MAX_BYTES = 32 * 2**30
+MAX_CLASSES = 1_000_000
+_HELD_OUT = 5  # one example in five
+
+
+@dataclass(frozen=True)
+class Data:
+    """`train` and `test` are PyTorch data sets of pairs (input, target), and wherever possible TensorDatasets.
+
+    `owners` and `test_owners` number, from 0, the client that each example came from. `encoding` is what a device
+    must know to read a file of its own in the same way, as JSON.
+    """
+
+    train: Any
+    test: Any
+    classes: int
+    owners: Indices | None = None
+    test_owners: Indices | None = None
+    encoding: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def holding_out(cls, examples: Any, classes: int, owners: Indices | None = None) -> Self:
+        """Make the same fifth of the examples, or of each owner's, the test set every time."""
+        train, test = hold_out(len(examples), owners)
+        by_owner = (None, None) if owners is None else (owners[train], owners[test])
+        return cls(_select(examples, train), _select(examples, test), classes, *by_owner)
+
+    def for_tuning(self) -> Self:
+        """Put a fifth of the training set in the test set's place, so that tuning never sees the latter."""
+        return dataclasses.replace(self.holding_out(self.train, self.classes, self.owners), encoding=self.encoding)
+
+    @cached_property
+    def example(self) -> torch.Tensor:
+        first: torch.Tensor = self.train[0][0]
+        return first
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return tuple(self.example.shape)
+
+    @cached_property
+    def labels(self) -> tuple[Indices, Indices] | None:
+        """Return the class of each training and test example, unless targets are numbers or sequences."""
+        if self.classes == REGRESSION or torch.as_tensor(self.train[0][1]).ndim:
+            return None
+        return targets_of(self.train), targets_of(self.test)
+
+    @cached_property
+    def digest(self) -> str:
+        """Tell whether a user's files have changed. Of a data set that loads lazily, only the labels count."""
+        is_loaded = type(self.train) is TensorDataset and type(self.test) is TensorDataset
+        arrays = [t.numpy() for t in (*self.train.tensors, *self.test.tensors)] if is_loaded else self.labels or ()
+        crc = len(self.train)
+        for array in (*arrays, *([] if self.owners is None else [self.owners])):
+            crc = zlib.crc32(np.ascontiguousarray(array).data, crc)
+        return f"{crc:08x}"
+
+
+def hold_out(size: int, owners: Indices | None = None) -> tuple[Indices, Indices]:
+    """Return the indices that are kept, and those held out."""
+    order = np.random.RandomState(0).permutation(size)
+    groups = [order] if owners is None else [order[group] for group in group_by(owners[order])]
+    held = np.concatenate([group[: len(group) // _HELD_OUT] for group in groups])
+    if not len(held):
+        whose = "" if owners is None else " of one client"
+        raise SettingError(f"There are too few examples to hold out a fifth: it takes at least {_HELD_OUT}{whose}.")
+    return np.concatenate([group[len(group) // _HELD_OUT :] for group in groups]), held
+
+
+def group_by(numbers: Indices, groups: int = 0) -> list[Indices]:
+    """Return the positions of 0, those of 1, and so on, in one pass."""
+    return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=groups))[:-1])
+
+
+def targets_of(dataset: Any) -> NDArray[Any]:
+    if type(dataset) is Subset:
+        return np.take(targets_of(dataset.dataset), np.asarray(dataset.indices, dtype=int), axis=0)
+    if type(dataset) is TensorDataset:
+        return np.asarray(dataset.tensors[1])
+    if hasattr(dataset, "targets") and getattr(dataset, "target_transform", True) is None:  # torchvision's
+        return np.asarray(dataset.targets)
+    return np.array([np.asarray(dataset[index][1]) for index in range(len(dataset))])
+
+
+def refuse_too_large(values: int, source: object) -> None:
+    if 4 * values > MAX_BYTES:
+        raise SettingError(
+            f"{source} would take {4 * values / 2**30:.0f} GiB in memory, and the limit is {MAX_BYTES // 2**30}. "
+            "Use less of it, or load it lazily through module:function."
+        )
+
+
+def _select(examples: Any, indices: Indices) -> Any:
+    if type(examples) is TensorDataset:
+        return TensorDataset(*(tensor[torch.from_numpy(indices)] for tensor in examples.tensors))
+    return Subset(examples, indices.tolist())

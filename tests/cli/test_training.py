@@ -1,0 +1,123 @@
+"""Momentum, weight decay, schedules and augmentation, against PyTorch's own."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.data import TensorDataset
+
+from fedext.cli import main
+from fedext.clients import TorchClient
+from fedext.experiment.recipe import Augmented, Recipe
+from fedext.experiment.schedules import schedule_of
+from fedext.report.history import read_history
+from fedext.tasks.datasets import digits
+from fedext.tasks.models import linear
+
+SCHEDULERS = {
+    "exponential:0.9": lambda sgd: lr_scheduler.ExponentialLR(sgd, 0.9),
+    "step:2,0.5": lambda sgd: lr_scheduler.StepLR(sgd, 2, 0.5),
+    "cosine:5": lambda sgd: lr_scheduler.CosineAnnealingLR(sgd, 5),
+    "inverse:0.5": lambda sgd: lr_scheduler.LambdaLR(sgd, lambda version: 2 / (2 + version)),
+}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "stack", "schedule"),
+    [
+        ("fedavg", "on", "exponential:0.9"),
+        ("fedavg", "off", "step:2,0.5"),
+        ("fedbuff", "on", "cosine:5"),
+        ("fedbuff", "off", "inverse:0.5"),
+    ],
+)
+def test_one_client_with_full_batches_is_pytorchs_sgd(tmp_path, strategy, stack, schedule):
+    options = "--clients 1 --partition iid --model linear --batch-size 2000 --local-steps 3 --rounds 5 --lr 0.4"
+    options += f" --momentum 0.5 --weight-decay 0.1 --lr-schedule {schedule} --strategy {strategy} --stack {stack}"
+    assert main(["run", *options.split(), "--out", str(tmp_path)]) == 0
+
+    torch.manual_seed(0)
+    model, (inputs, targets) = linear((1, 8, 8), 10), digits(None).train.tensors
+    sgd = torch.optim.SGD(model.parameters(), lr=0.4, momentum=0.5, weight_decay=0.1)
+    scheduler = SCHEDULERS[schedule](sgd)
+    for _ in range(5):
+        sgd.state.clear()  # each task has a fresh optimiser
+        for _ in range(3):
+            sgd.zero_grad()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+            sgd.step()
+        scheduler.step()
+    with np.load(tmp_path / f"{strategy}-seed0" / "model.npz") as trained:
+        for name, expected in model.state_dict().items():
+            np.testing.assert_allclose(trained[name], expected, atol=1e-5)
+
+
+def test_text_gets_an_lstm_and_a_perplexity_and_refuses_a_model_for_numbers(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("abc" * 200)
+    command = ["run", "--dataset", "text", "--data-dir", str(tmp_path), "--rounds", "1", "--local-steps", "1"]
+    assert main([*command, "--model", "mlp", "--out", str(tmp_path / "o")]) == 2
+    assert "lstm" in capsys.readouterr().err
+    assert main([*command, "--out", str(tmp_path / "o")]) == 0
+    run = read_history(tmp_path / "o" / "fedbuff-seed0")
+    assert run.curves[run.metric][0][1] == pytest.approx(3, rel=0.01), "an untrained model guesses among three"
+
+
+def test_a_cosine_does_not_rise_again():
+    cosine = schedule_of("cosine:3")
+    assert [cosine(version) for version in (0, 1, 2, 3, 6)] == pytest.approx([1, 0.75, 0.25, 0.25, 0.25])
+
+
+def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
+    image = torch.zeros(1, 16, 16)
+    image[0, 8, 3] = 1
+    torch.manual_seed(0)
+    for how, places in {
+        "flip": {(8, 3), (8, 12)},
+        "crop": {(row, column) for row in range(6, 11) for column in range(1, 6)},
+    }.items():
+        examples = Augmented([(image, 7)], Recipe("cnn", (1, 16, 16), 10, augment=how)._transform())
+        assert {tuple(examples[0][0][0].nonzero()[0].tolist()) for _ in range(400)} == places
+
+
+def test_augmentation_is_repeatable_and_leaves_evaluation_alone(tmp_path):
+    def run(name, *options):
+        assert main(["run", "--clients", "2", "--rounds", "2", *options, "--out", str(tmp_path / name)]) == 0
+        folder = tmp_path / name / "fedbuff-seed0"
+        return (folder / "events.jsonl").read_text().splitlines()[1], (folder / "model.npz").read_bytes()
+
+    plain, once, again = run("plain"), run("once", "--augment", "crop-flip"), run("again", "--augment", "crop-flip")
+    assert "evaluate" in plain[0]
+    assert plain[0] == once[0]
+    assert plain[1] != once[1] == again[1]
+
+
+@pytest.mark.parametrize("change", ["--momentum 0.5", "--lr-schedule step:1,0.5", "--augment flip"])
+def test_a_run_does_not_resume_with_other_training(tmp_path, capsys, change):
+    command = ["run", "--clients", "2", "--out", str(tmp_path)]
+    assert main([*command, "--rounds", "2"]) == 0
+    assert main([*command, "--rounds", "4", "--resume", *change.split()]) == 2
+    assert f"{change.split()[0][2:]} was None" in capsys.readouterr().err
+
+
+def test_perplexity_counts_each_token_that_is_not_padding():
+    class Fixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores = nn.Parameter(torch.tensor([0.5, 0.25, 0.25]).log())
+
+        def forward(self, inputs):
+            return self.scores.view(1, 3, 1).expand(len(inputs), 3, inputs.shape[1])
+
+    targets = torch.tensor([[0, 0, 1], [2, -100, -100]])
+    client = TorchClient(Fixed, [])
+    scores = client.evaluate_fn(TensorDataset(targets.clamp(min=0), targets))(0, client.initial_arrays())
+    assert scores["perplexity"] == pytest.approx(math.pow(2 * 2 * 4 * 4, 1 / 4))
+
+
+@pytest.mark.parametrize("strategy", ["compass", "asypfl"])
+def test_epochs_are_refused_where_they_would_be_ignored(tmp_path, capsys, strategy):
+    assert main(["run", "--strategy", strategy, "--local-epochs", "2", "--out", str(tmp_path)]) == 2
+    assert "counts in steps" in capsys.readouterr().err

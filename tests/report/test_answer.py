@@ -1,0 +1,124 @@
+import math
+
+import pytest
+from flwr.serverapp.strategy import FedAvg
+
+from fedext.report import answer, table
+from fedext.report.ranking import fastest, make_rows
+from fedext.strategies import FedBuff
+from tests.report.runs import make_run, pair, ranked, repeats
+
+
+def texts(ranking, *headings):
+    return [[line[heading].text for heading in headings or line] for line in table.cells(ranking)]
+
+
+def test_the_table_and_the_headline(tmp_path):
+    ranking = ranked(pair(tmp_path))
+    # Up to the third version, FedBuff has sent 2 + 2 models and got 3 back, and FedAvg 6 and 6.
+    # Each of FedBuff's versions holds one of the two devices.
+    assert texts(ranking) == [
+        ["fedbuff", "3 s", "4.00x", "1.5", "3", f"{7 * 8} B", "50%"],
+        ["fedavg", "12 s", "1.00x", "30.0%", "6", f"{12 * 8} B", "100%"],
+    ]
+    assert answer.headline(ranking) == (
+        "fedbuff reached 30.0% accuracy first, after 3 s of simulated time: 4.0 times as fast as FedAvg."
+    )
+    assert "may be luck" in answer.caveat(ranking)
+
+
+def test_a_missed_target_gives_only_a_bound_on_the_speed_up(tmp_path):
+    runs = pair(tmp_path, level=0.6)
+    assert texts(ranked(runs), "Time to target", "Speed-up over FedAvg") == [["5 s", "> 2.40x"], ["missed", "-"]]
+    assert make_rows(runs)[1].speedup is None
+    assert [line["speedup_over_fedavg"] for line in table.numbers(ranked(runs))] == [None, None]
+    assert answer.headline(ranked(runs)).endswith("and FedAvg missed it.")
+
+
+def test_if_all_miss_the_nearest_is_named_and_the_totals_shown(tmp_path):
+    runs = pair(tmp_path, level=2)
+    assert answer.headline(ranked(runs)) == "The target of 2 accuracy was missed."
+    assert answer.caveat(ranked(runs)).startswith("fedbuff ended nearest, at 1.5.")
+    # FedAvg: three rounds, and a fourth sent. FedBuff: 12 + 3 updates, and 2 tasks out.
+    assert texts(ranked(runs), "Updates", "Bytes moved") == [["15", f"{(17 + 15) * 8} B"], ["6", f"{(8 + 6) * 8} B"]]
+    assert fastest(make_rows(runs)) is None
+
+
+@pytest.mark.parametrize(
+    ("others", "caveat"),
+    [
+        ([3, 4, 3.5], "The worst of its 3 runs beat every run of every other strategy."),
+        ([1.5, 4, 3.5], "The range of quick overlaps that of fedavg, so these runs do not settle which is best."),
+    ],
+)
+def test_seeds_give_a_median_and_a_range_that_may_overlap(tmp_path, others, caveat):
+    ranking = ranked(repeats(tmp_path, "fedavg", others) + repeats(tmp_path, "quick", [2, 0.5, 1]))
+    assert table.cells(ranking)[0]["Time to target"] == ("3 s", ("1.5", "6 s"))
+    assert answer.headline(ranking).endswith("3 s of simulated time: 3.5 times as fast as FedAvg (median of the runs).")
+    assert answer.caveat(ranking) == caveat
+
+
+def test_a_miss_counts_against_the_median_and_is_owned_up_to(tmp_path):
+    # At 5 s for a version, the 12 s are too few. Without its misses, "lucky" would win.
+    ranking = ranked(repeats(tmp_path, "lucky", [0.5, 5, 5]) + repeats(tmp_path, "steady", [2, 3, 5]))
+    assert [line["Time to target"] for line in table.cells(ranking)] == [
+        ("9 s", ("6 s", "missed")),
+        ("missed", ("1.5 s", "missed")),
+    ]
+    assert texts(ranking, "Strategy", "Reached") == [["steady", "2 of 3"], ["lucky", "1 of 3"]]
+    assert answer.caveat(ranking).startswith("steady missed the target in 1 of 3 runs. The range of steady overlaps")
+    line = table.numbers(ranking)[0]
+    assert [line[f"time_to_target_s_{part}"] for part in ("median", "min", "max")] == [9, 6, None]
+
+
+@pytest.mark.parametrize(
+    ("metric", "headline"),
+    [
+        ("f1", "fedbuff ended with the highest f1, 15, against 3 for FedAvg."),
+        ("perplexity", "fedavg ended with the lowest perplexity, 3."),
+    ],
+)
+def test_without_a_target_the_final_metric_ranks(tmp_path, metric, headline):
+    runs = pair(tmp_path, None, labelled={"metric": metric}, score=lambda version: {metric: version})
+    assert answer.headline(ranked(runs)) == headline
+
+
+def test_a_diverged_run_comes_last(tmp_path):
+    runs = pair(tmp_path, None, labelled={"metric": "loss"}, score=lambda v: {"loss": 9 - v if v < 5 else math.nan})
+    assert texts(ranked(runs), "Strategy", "Final loss") == [["fedavg", "6"], ["fedbuff", "diverged"]]
+
+
+def test_fedavg_is_known_under_an_alias(tmp_path):
+    runs = [make_run(tmp_path / "a", FedAvg(fraction_evaluate=0), "plain"), make_run(tmp_path / "b", FedBuff(1), "new")]
+    assert answer.headline(ranked(runs)).endswith("4.0 times as fast as FedAvg.")
+
+
+def test_other_settings_are_no_repeats(tmp_path):
+    runs = [make_run(tmp_path / f"k{size}", FedBuff(size), "fedbuff") for size in (1, 3)]
+    assert answer.headline(ranked(runs)).startswith("fedbuff (k1) reached 30.0% accuracy first, after 3 s")
+
+
+@pytest.mark.parametrize("difference", [{"level": 0.1}, {"speeds": (2, 2)}, {"labelled": {"task": {"dataset": "x"}}}])
+def test_runs_on_other_tasks_are_neither_ranked_nor_averaged(tmp_path, difference):
+    runs = [make_run(tmp_path / "a", FedBuff(), "fedavg"), make_run(tmp_path / "b", FedBuff(), "fedavg", **difference)]
+    assert "differ in task, fleet or target" in answer.headline(ranked(runs))
+    assert texts(ranked(runs), "Strategy") == [["fedavg (a)"], ["fedavg (b)"]]
+
+
+def test_runs_with_other_seeds_or_unmeasured_or_unfinished_are_not_ranked(tmp_path):
+    baseline, other = runs = pair(tmp_path)
+    other.settings["seed"] = 1
+    assert "different seeds" in answer.headline(ranked(runs))
+    assert "Speed-up over FedAvg" not in table.cells(ranked(runs))[0]
+    other.settings["seed"] = baseline.seed
+    other.scores.clear()
+    assert answer.headline(ranked(runs)) == "fedbuff did not measure accuracy, so the runs are not ranked."
+    other.stop_reason = "interrupted"
+    assert "Not every run has finished" in answer.headline(ranked(runs))
+    assert texts(ranked(runs), "Time to target", "State")[1] == ["not yet", "interrupted"]
+
+
+def test_seeds_that_change_nothing_and_a_target_met_at_once_are_no_evidence(tmp_path):
+    copies = ranked(repeats(tmp_path / "a", "fedavg", [3, 3]) + repeats(tmp_path / "a", "quick", [1, 1]))
+    assert answer.caveat(copies) == "The seeds changed nothing, so these are copies of one run."
+    assert "too easy to rank by" in answer.caveat(ranked(pair(tmp_path / "b", level=0.1)))
