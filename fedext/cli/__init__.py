@@ -1,11 +1,11 @@
 """The `fedext` command. Heavy libraries load only once a command runs."""
 
+import argparse
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from importlib import metadata
 from pathlib import Path
 
 from fedext.cli import calibrate, compare, deploy, report, run, timing
@@ -16,9 +16,19 @@ from fedext.core.errors import FedextError, SettingError
 _INTERRUPTED = 130
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for, since that would slow the start of every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        print(f"fedext {metadata.version('fedext')}")
+        parser.exit()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
-    parser.add_argument("--version", action="version", version=f"fedext {metadata.version('fedext')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (compare, run, report, timing, deploy, calibrate):
         command.register(commands)
