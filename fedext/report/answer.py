@@ -86,7 +86,7 @@ def _first_to(target: Target, ranking: Ranking) -> str:
     best, goal = winners[0].badness, f"{format_metric(target.metric, target.level)} {target.metric}"
     if math.isinf(best):
         return f"The target of {goal} was missed{of_seeds}."
-    clock = "simulated" if ranking.first.settings["clock"] == "virtual" else "real"
+    clock = "simulated" if ranking.first.is_simulated else "real"
     first = " first," if len(ranking.standings) > 1 else ""
     text = f"{listed([one.name for one in winners])} reached {goal}{first} after {format_seconds(best)} of {clock} time"
     if baseline and math.isinf(baseline.badness):

@@ -65,7 +65,7 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
 def _row(run: History, node: int, meter: WorkMeter, config: Mapping[str, Any]) -> dict[str, Any]:
     tasks = run.finished[node]
     work = [_work(task, meter, config) for task in tasks]
-    compute = [min(task.compute_seconds or task.seconds, task.seconds) for task in tasks]
+    compute = [task.computing for task in tasks]
     fixed, per_step = _fit(work, compute)
     residues = [seconds - fixed for seconds in compute]
     overheads = [task.seconds - residue for task, residue in zip(tasks, residues, strict=True)]

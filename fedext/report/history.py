@@ -43,6 +43,11 @@ class Finished(NamedTuple):
     examples: float | None
     costs: Mapping[str, float]
 
+    @property
+    def computing(self) -> float:
+        """Return the seconds of it that went into computing: all of them, if the node did not say."""
+        return min(self.compute_seconds or self.seconds, self.seconds)
+
 
 @dataclass
 class History:
@@ -80,6 +85,10 @@ class History:
     @property
     def seed(self) -> int | None:
         return self.settings.get("seed")
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self.settings["clock"] == "virtual")
 
     @property
     def is_running(self) -> bool:

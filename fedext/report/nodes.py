@@ -22,7 +22,7 @@ class Health:
 
 def health(run: History) -> Health | None:
     """A simulation that has ended has no nodes to worry about."""
-    if (run.settings["clock"] == "virtual" and run.has_ended) or not run.spans:
+    if (run.is_simulated and run.has_ended) or not run.spans:
         return None
     usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
     typical = statistics.median_low(usual.values()) if usual else None

@@ -9,6 +9,7 @@ import numpy as np
 from fedext.core import keys
 from fedext.report.history import Finished, History
 from fedext.report.ranking import devices_of
+from fedext.runtime.work import passes_of
 
 MAX_BINS = 10
 _TASKS_LOOKED_AT = 50
@@ -52,10 +53,8 @@ class Speeds:
 def _as_standard(task: Finished, steps: float | None, batch_size: float) -> float:
     if not (steps and task.steps):
         return task.seconds
-    passes = task.steps * task.costs.get(keys.STEP_COST, 1) + task.costs.get(keys.EXTRA_STEPS, 0)
-    passes += task.costs.get(keys.EXTRA_EXAMPLES, 0) / batch_size
-    compute = min(task.compute_seconds or task.seconds, task.seconds)  # as `calibrate` takes it
-    return task.seconds - compute + compute * steps / (passes or steps)
+    passes = passes_of(task.steps, task.costs, batch_size)
+    return task.seconds - task.computing + task.computing * steps / (passes or steps)
 
 
 def by_speed(points: Iterable[tuple[float, float]]) -> list[Bin]:

@@ -58,12 +58,10 @@ class WorkMeter(Resumable):
         return self.predict(node, config, needs_batch_size) or self._charge(1, config, needs_batch_size)
 
     def _charge(self, steps: float, config: Mapping[str, Any], needs_batch_size: bool) -> Work:
-        extra_examples = config.get(keys.EXTRA_EXAMPLES, 0)
         batch_size = keys.DEFAULT_BATCH_SIZE
-        if needs_batch_size or extra_examples:
+        if needs_batch_size or config.get(keys.EXTRA_EXAMPLES):
             batch_size = self._setting(config, keys.BATCH_SIZE, batch_size)
-        passes = max(steps, 1) * config.get(keys.STEP_COST, 1) + config.get(keys.EXTRA_STEPS, 0)
-        return Work(passes + extra_examples / batch_size, batch_size)
+        return Work(passes_of(max(steps, 1), config, batch_size), batch_size)
 
     def _terms(self, config: Mapping[str, Any]) -> tuple[Any, ...]:
         """A reported step count holds only while these stay the same."""
@@ -81,6 +79,12 @@ class WorkMeter(Resumable):
             self._assumed.add(key)
             log.warning("The virtual clock assumes %s = %d. Put the true value into train_config.", key, default)
         return default
+
+
+def passes_of(steps: float, costs: Mapping[str, Any], batch_size: float) -> float:
+    """Return a task's steps at their cost, with the extra gradients that its request asks for."""
+    passes = steps * costs.get(keys.STEP_COST, 1) + costs.get(keys.EXTRA_STEPS, 0)
+    return float(passes + costs.get(keys.EXTRA_EXAMPLES, 0) / batch_size)
 
 
 def next_occasion(occasions: Counter[int], just_probed: set[int], device: int, is_probe: bool) -> int:

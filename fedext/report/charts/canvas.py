@@ -171,7 +171,7 @@ def speed_axis(axes: Axes, seconds: Sequence[float]) -> None:
 
 
 def time_label(run: History) -> str:
-    return "Simulated time (s)" if run.settings["clock"] == "virtual" else "Time (s)"
+    return "Simulated time (s)" if run.is_simulated else "Time (s)"
 
 
 def capitalized(text: str) -> str:

@@ -36,7 +36,7 @@ class Timelines:
     def charts(self, looks: Looks) -> Iterator[Chart]:
         for run in self._runs if self.nodes else ():
             name, rows = run.label.strategy, len(self.nodes)
-            if run.settings["clock"] == "virtual" and rows > 1:  # its nodes' numbers say nothing, and are slow to draw
+            if run.is_simulated and rows > 1:  # its nodes' numbers say nothing, and are slow to draw
                 figure, axes = canvas.new_axes(canvas.time_label(run), "", max(0.5, 0.07 * rows), ["fast", "slow"])
                 axes.set_yticks([0, rows - 1], ["fast", "slow"])
                 axes.set_ylim(rows - 0.4, -0.6)
