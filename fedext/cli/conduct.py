@@ -21,8 +21,9 @@ def conduct(spec: Spec, out: Path | None) -> None:
     progress = Progress(spec.metric)
     with quiet_flower(progress):
         comparisons = runner.prepare(spec)
-        for name, comparison in comparisons.items() if out else ():
-            _check_folder(Path(out or "", name), comparison, spec.resume)
+        if out:
+            for name, comparison in comparisons.items():
+                _check_folder(out / name, comparison, spec.resume)
         out = output.make_folder(out)
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
         try:
