@@ -23,7 +23,8 @@ def caveat(ranking: Ranking) -> str:
     """Say how far the runs bear the headline out."""
     if ranking.obstacle:
         return broken_nodes(ranking)
-    return " ".join(filter(None, (broken_nodes(ranking), _too_easy(ranking), _over_seeds(ranking))))
+    doubts = (broken_nodes, _too_easy, _over_seeds, _between_evaluations)
+    return " ".join(filter(None, (doubt(ranking) for doubt in doubts)))
 
 
 def broken_nodes(ranking: Ranking) -> str:
@@ -59,6 +60,13 @@ def _over_seeds(ranking: Ranking) -> str:
         whose = f"{'those' if len(close) > 1 else 'that'} of {listed(close)}"
         return f"{text}The range of {best.name} overlaps {whose}, so these runs do not settle which is best."
     return f"{text}The worst of its {runs} runs beat every run of every other strategy." if others else text.strip()
+
+
+def _between_evaluations(ranking: Ranking) -> str:
+    best, *others = ranking.standings
+    if not (close := listed([other.name for other in others if other.soonest < best.badness < math.inf])):
+        return ""
+    return f"{close} may have met the target sooner than {best.name}, between two evaluations. Evaluate more often."
 
 
 def tuning_notes(ranking: Ranking) -> list[str]:

@@ -66,6 +66,7 @@ class History:
     tally: Tally = field(default_factory=Tally)
     spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     staleness: list[int] = field(default_factory=list)
+    made_at: dict[int, float] = field(default_factory=lambda: {0: 0.0})  # by version
     federated: Mapping[str, Any] = field(default_factory=dict)
     by_node: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
@@ -140,6 +141,14 @@ class History:
     @property
     def time_to_target(self) -> float | None:
         return reached.seconds if (reached := self.at_target) else None
+
+    @property
+    def soonest_time_to_target(self) -> float | None:
+        """Return the time of the version after the last one seen to miss: it may have met the target unseen."""
+        if (reached := self.at_target) is None:
+            return None
+        missed = (score.version for score in self.scores_of(self.metric) if score.version < reached.version)
+        return self.made_at.get(max(missed, default=-1) + 1, reached.seconds)
 
     def final(self, metric: str | None) -> float | None:
         scores = self.scores_of(metric)
@@ -222,6 +231,7 @@ class _Reader:
                 self._change(event["task"], activity=Activity.WASTED)
             case "aggregate":
                 history.versions = event["version"]
+                history.made_at[event["version"]] = time
                 history.staleness += event["staleness"]
                 history.tally.add_version(event)
                 self._costs[event["version"]] = self._spent()
@@ -269,10 +279,11 @@ class _Reader:
         return history.seconds, len(history.staleness), history.bytes_down + history.bytes_up
 
     def _extend(self, scores: dict[str, list[Score]], event: Mapping[str, Any]) -> None:
-        cost = self._costs.get(event["version"]) or self._spent()
+        version = event["version"]
+        cost = self._costs.get(version) or self._spent()
         for name, value in (event["metrics"] or {}).items():
             if not isinstance(value, list):
-                scores.setdefault(name, []).append(Score(*cost, math.nan if value is None else value))
+                scores.setdefault(name, []).append(Score(*cost, version, math.nan if value is None else value))
 
     def _change(self, task: int, **changes: Any) -> None:
         self._open.discard(task)

@@ -41,6 +41,12 @@ class Standing:
             for run, reached in zip(self.runs, self._at_target, strict=True)
         ]
 
+    @property
+    def soonest(self) -> float:
+        """Return the least that the median time to the target could be, given the versions that went unevaluated."""
+        times = (run.soonest_time_to_target for run in self.runs)
+        return statistics.median(math.inf if seconds is None else seconds for seconds in times)
+
     def finals(self, metric: str | None) -> list[float | None]:
         worst = math.inf if is_lower_better(metric or "") else -math.inf
         values = [(run.final(metric), run.scores_of(metric)) for run in self.runs]

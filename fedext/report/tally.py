@@ -12,6 +12,7 @@ class Score(NamedTuple):
     seconds: float
     updates: int
     bytes: int
+    version: int
     value: float
 
 

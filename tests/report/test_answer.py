@@ -122,3 +122,13 @@ def test_seeds_that_change_nothing_and_a_target_met_at_once_are_no_evidence(tmp_
     copies = ranked(repeats(tmp_path / "a", "fedavg", [3, 3]) + repeats(tmp_path / "a", "quick", [1, 1]))
     assert answer.caveat(copies) == "The seeds changed nothing, so these are copies of one run."
     assert "too easy to rank by" in answer.caveat(ranked(pair(tmp_path / "b", level=0.1)))
+
+
+@pytest.mark.parametrize(("seconds", "every", "is_in_doubt"), [(1, 2, True), (1.25, 2, False), (1.25, 0, True)])
+def test_a_lead_that_falls_between_two_evaluations_is_in_doubt(tmp_path, seconds, every, is_in_doubt):
+    # "often" is seen to meet the target with its third version, at 3.6 s. Scored at every second version, "seldom" is
+    # seen to with its fourth, and might have with its third: at 3 s, or at 3.75 s. Scored only at the end, at any time.
+    runs = repeats(tmp_path, "often", [1.2]) + repeats(tmp_path, "seldom", [seconds], evaluate_every=every)
+    assert answer.headline(ranked(runs)).startswith("often reached 30.0% accuracy first, after 3.6 s")
+    doubt = "seldom may have met the target sooner than often, between two evaluations. Evaluate more often."
+    assert answer.caveat(ranked(runs)).endswith(doubt) == is_in_doubt
