@@ -14,7 +14,7 @@ from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL, main_metric
 from fedext.report import label
 from fedext.report.label import Label
-from fedext.report.tally import Score, Tally
+from fedext.report.tally import Score, Spent, Tally
 from fedext.runtime.clock import RESTARTED
 from fedext.runtime.files import is_locked, read_json
 from fedext.runtime.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
@@ -66,7 +66,7 @@ class History:
     tally: Tally = field(default_factory=Tally)
     spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     staleness: list[int] = field(default_factory=list)
-    made_at: dict[int, float] = field(default_factory=lambda: {0: 0.0})  # by version
+    spent_by_version: dict[int, Spent] = field(default_factory=lambda: {0: Spent(0.0, 0, 0)})
     federated: Mapping[str, Any] = field(default_factory=dict)
     by_node: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
@@ -148,7 +148,7 @@ class History:
         if (reached := self.at_target) is None:
             return None
         missed = (score.version for score in self.scores_of(self.metric) if score.version < reached.version)
-        return self.made_at.get(max(missed, default=-1) + 1, reached.seconds)
+        return self.spent_by_version.get(max(missed, default=-1) + 1, reached).seconds
 
     def final(self, metric: str | None) -> float | None:
         scores = self.scores_of(metric)
@@ -197,7 +197,6 @@ def read_history(folder: Path) -> History:
 class _Reader:
     def __init__(self, history: History) -> None:
         self._history = history
-        self._costs = {0: (0.0, 0, 0)}  # of each version: time, updates, bytes
         self._tasks: dict[int, tuple[int, int]] = {}  # task -> node, position among its spans
         self._open: set[int] = set()
         self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
@@ -231,10 +230,9 @@ class _Reader:
                 self._change(event["task"], activity=Activity.WASTED)
             case "aggregate":
                 history.versions = event["version"]
-                history.made_at[event["version"]] = time
                 history.staleness += event["staleness"]
                 history.tally.add_version(event)
-                self._costs[event["version"]] = self._spent()
+                history.spent_by_version[event["version"]] = self._spent()
             case "evaluate":
                 self._extend(history.scores, event)
             case "federated_evaluate":
@@ -274,13 +272,13 @@ class _Reader:
             if event.get("reason") != "offline":
                 history.failing[node] = event.get("detail", "no reply came")
 
-    def _spent(self) -> tuple[float, int, int]:
+    def _spent(self) -> Spent:
         history = self._history
-        return history.seconds, len(history.staleness), history.bytes_down + history.bytes_up
+        return Spent(history.seconds, len(history.staleness), history.bytes_down + history.bytes_up)
 
     def _extend(self, scores: dict[str, list[Score]], event: Mapping[str, Any]) -> None:
         version = event["version"]
-        cost = self._costs.get(version) or self._spent()
+        cost = self._history.spent_by_version.get(version) or self._spent()
         for name, value in (event["metrics"] or {}).items():
             if not isinstance(value, list):
                 scores.setdefault(name, []).append(Score(*cost, version, math.nan if value is None else value))

@@ -6,6 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 
+class Spent(NamedTuple):
+    seconds: float
+    updates: int
+    bytes: int
+
+
 class Score(NamedTuple):
     """A metric's value, with the time, updates and bytes that it took to make that version."""
 
