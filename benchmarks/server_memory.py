@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from fedext.runtime import flower, records
 from fedext.strategies import FedBuff, FedCompass
+from fedext.wire import flower, records
 
 NODES, UPDATES, WEIGHTS = 20, 10_000, 250_000
 

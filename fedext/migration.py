@@ -16,10 +16,10 @@ from flwr.serverapp.strategy import Strategy
 
 from fedext.core import keys
 from fedext.core.errors import RunError, SettingError
-from fedext.runtime import legacy, records
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EvaluateFn, MetricsAggregator
 from fedext.strategies import EventStrategy
+from fedext.wire import legacy, records
 
 _LEGACY_HOOKS = (
     "initialize_parameters",

@@ -20,14 +20,14 @@ from fedext.grids.host import Host
 from fedext.grids.in_process import InProcessHost, NodeConfig
 from fedext.grids.local_ray import local_ray
 from fedext.grids.rounds import RoundsGrid
+from fedext.grids.seeding import seeded
 from fedext.grids.threads import free_cores, limited_threads
 from fedext.grids.virtual import VirtualGrid
-from fedext.runtime import flower
-from fedext.runtime.folder import refuse_taken
 from fedext.runtime.result import TimedResult
-from fedext.runtime.seeding import seeded
 from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings
+from fedext.store.folder import refuse_taken
 from fedext.strategies import EventStrategy
+from fedext.wire import flower
 
 
 def simulate(

@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def assemble_at_once(monkeypatch):
-    monkeypatch.setattr("fedext.runtime.roster._ASSEMBLY_QUIET_SECONDS", 0)
+    monkeypatch.setattr("fedext.runtime.realtime.roster._ASSEMBLY_QUIET_SECONDS", 0)
 
 
 def _is_loopback(host):

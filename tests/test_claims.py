@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from fedext.experiment.file import read_experiment
-from fedext.experiment.spec import Spec
-from fedext.experiment.sweep import candidates
+from fedext.experiment.options.file import read_experiment
+from fedext.experiment.options.spec import Spec
+from fedext.experiment.setup.candidates import candidates
 
 STUDIES = sorted((Path(__file__).parents[1] / "studies").glob("*.toml"))
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from tests.helpers import assert_lawful
 from tests.processes import descendants, wait_until
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from fedext.deploy.processes import free_port
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from tests.report.runs import read_csv
 
 ROOT = Path(__file__).parents[1]

@@ -21,9 +21,9 @@ from benchmarks.waiting import wait_for
 from fedext import Fleet, Target, TimedResult, simulate
 from fedext.deploy import bundles
 from fedext.fleet.fleet_file import write_fleet
-from fedext.report.calibration import measure_fleet
-from fedext.report.history import read_history
-from fedext.runtime.folder import EVENTS_FILE, read_events
+from fedext.runs.calibration import measure_fleet
+from fedext.runs.history import read_history
+from fedext.store.folder import EVENTS_FILE, read_events
 from fedext.tasks.datasets import digits, share_out
 
 TARGET = Target("accuracy", at_least=0.9)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from benchmarks.speed import work
 from fedext.cli import main
-from fedext.runtime.folder import RunFolder
+from fedext.store.folder import RunFolder
 
 if __name__ == "__main__":
     model, strategy, *more = sys.argv[1:]

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedext.cli import calibrate, compare, deploy, report, run, timing
+from fedext.cli import calibrate, compare, deploy, report, timing
 from fedext.cli.blame import users_line
 from fedext.cli.options import Parser
 from fedext.core.errors import FedextError, SettingError
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (compare, run, report, timing, deploy, calibrate):
+    for command in (compare, report, timing, deploy, calibrate):
         command.register(commands)
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)

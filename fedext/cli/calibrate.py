@@ -19,8 +19,8 @@ def register(commands: Commands) -> None:
 def calibrate(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
     from fedext.fleet.fleet_file import write_fleet
-    from fedext.report.calibration import measure_fleet
-    from fedext.report.history import find_runs
+    from fedext.runs.calibration import measure_fleet
+    from fedext.runs.history import find_runs
 
     folder, *others = find_runs([arguments.run])
     if others:

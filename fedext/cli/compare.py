@@ -1,9 +1,10 @@
-"""`fedext compare`."""
+"""`fedext compare`, and `fedext run`, which is a comparison of one."""
 
 import argparse
 
 from fedext.cli.options import Commands, add_command, add_experiment_options, spec_from
-from fedext.experiment.spec import DEMO_STRATEGIES
+from fedext.core.errors import SettingError
+from fedext.experiment.options.spec import DEMO_STRATEGIES
 
 
 def register(commands: Commands) -> None:
@@ -12,9 +13,22 @@ def register(commands: Commands) -> None:
     add_experiment_options(parser, f"repeat it for several (default: {', '.join(DEMO_STRATEGIES)})")
     parser.add_argument("--resume", action="store_true", help="go on with the study in --out, keeping what is done")
 
+    parser = add_command(commands, "run", "train one strategy", run)
+    add_experiment_options(parser, "default: fedbuff")
+    parser.add_argument("--resume", action="store_true", help="continue or extend the run in --out")
+
 
 def compare(arguments: argparse.Namespace) -> None:
     spec = spec_from(arguments, DEMO_STRATEGIES)
+    from fedext.cli.conduct import conduct
+
+    conduct(spec, arguments.out)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    spec = spec_from(arguments, ("fedbuff",))
+    if len(spec.strategies) > 1:
+        raise SettingError("'fedext run' takes one --strategy. For several, use 'fedext compare'.")
     from fedext.cli.conduct import conduct
 
     conduct(spec, arguments.out)

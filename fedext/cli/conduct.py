@@ -7,12 +7,13 @@ from pathlib import Path
 from fedext.cli import output
 from fedext.cli.progress import Progress, quiet_flower
 from fedext.core.errors import SettingError
-from fedext.experiment import earlier, runner
-from fedext.experiment.spec import Spec
-from fedext.experiment.tuning import SCORES_FILE
-from fedext.report import answer, ranking
-from fedext.report.history import History, read_history
-from fedext.report.label import LABEL_FILE
+from fedext.experiment.options.spec import Spec
+from fedext.experiment.study import earlier, runner
+from fedext.experiment.study.tuning import SCORES_FILE
+from fedext.report import answer
+from fedext.runs import ranking
+from fedext.runs.history import History, read_history
+from fedext.runs.label import LABEL_FILE
 
 
 def conduct(spec: Spec, out: Path | None) -> None:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from fedext.cli.options import Commands, Parser, add_command, add_experiment_options, parser_for, spec_from
 from fedext.core.errors import RunError
-from fedext.experiment.spec import LOCAL_NODES
-from fedext.experiment.values import whole
+from fedext.experiment.options.spec import LOCAL_NODES
+from fedext.experiment.options.values import whole
 
 _say = partial(print, flush=True)
 
@@ -60,8 +60,8 @@ def init(arguments: argparse.Namespace) -> None:
 def server(arguments: argparse.Namespace) -> None:
     spec = spec_from(arguments, ("fedbuff",), is_deployed=True)
     from fedext.deploy.bundles import ServerBundle
-    from fedext.deploy.jobs import make_job
-    from fedext.deploy.server import Server
+    from fedext.deploy.server.submission import make_job
+    from fedext.deploy.server.supervisor import Server
 
     bundle = ServerBundle.read(arguments.folder)
     out = arguments.out or bundle.folder / "run"
@@ -74,7 +74,7 @@ def server(arguments: argparse.Namespace) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     from fedext.deploy.bundles import DeviceBundle
-    from fedext.deploy.checkup import Grade, check_device
+    from fedext.deploy.node.checkup import Grade, check_device
 
     faults = []
     for finding in check_device(DeviceBundle.read(arguments.folder)):
@@ -86,15 +86,15 @@ def check(arguments: argparse.Namespace) -> None:
 
 def node(arguments: argparse.Namespace) -> None:
     from fedext.deploy.bundles import DeviceBundle
-    from fedext.deploy.node import keep_running
+    from fedext.deploy.node.supervisor import keep_running
 
     keep_running(DeviceBundle.read(arguments.folder), _say)
 
 
 def _report(out: Path) -> None:
     from fedext.cli import output
-    from fedext.report.history import read_history
-    from fedext.runtime.folder import RUN_FILE
+    from fedext.runs.history import read_history
+    from fedext.store.folder import RUN_FILE
 
     if (out / RUN_FILE).exists():
         output.publish([read_history(out)], out)

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from fedext.core.errors import SettingError
-from fedext.experiment import schedules, spec
-from fedext.experiment.spec import Spec
-from fedext.experiment.values import PARSERS, REPEATABLE, field_of, option_of, strategy_name
+from fedext.experiment.options import schedules, spec
+from fedext.experiment.options.spec import Spec
+from fedext.experiment.options.values import PARSERS, REPEATABLE, field_of, option_of, strategy_name
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -153,9 +153,9 @@ def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...]
 
 
 def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
-    from fedext.experiment.catalog import is_same
-    from fedext.experiment.file import read_experiment
-    from fedext.experiment.sweep import overridden
+    from fedext.experiment.options.file import read_experiment
+    from fedext.experiment.setup.candidates import overridden
+    from fedext.experiment.setup.catalog import is_same
     from fedext.tasks.references import search_in
 
     if (path := arguments.experiment).is_dir():

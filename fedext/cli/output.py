@@ -15,13 +15,13 @@ from rich.table import Table
 from fedext.core.errors import SettingError
 from fedext.grids.threads import environment
 from fedext.report import answer, latex, study, summary, table
-from fedext.report.formats import printable
-from fedext.report.history import History
-from fedext.report.label import LABEL_FILE
-from fedext.report.nodes import health
-from fedext.report.ranking import Ranking, make_rows, rank
-from fedext.runtime.files import replacing
-from fedext.runtime.folder import RUN_FILE
+from fedext.runs.formats import printable
+from fedext.runs.health import health
+from fedext.runs.history import History
+from fedext.runs.label import LABEL_FILE
+from fedext.runs.ranking import Ranking, make_rows, rank
+from fedext.store.files import replacing
+from fedext.store.folder import RUN_FILE
 
 PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE = "report.html", "summary.csv", "per_client.csv"
 TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex", "report-figures"

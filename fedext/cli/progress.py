@@ -10,9 +10,9 @@ import rich.progress
 from fedext.cli.blame import users_line
 from fedext.cli.output import console
 from fedext.core.target import PERSONAL, main_metric
-from fedext.report.formats import format_metric, format_seconds
-from fedext.runtime import flower
+from fedext.runs.formats import format_metric, format_seconds
 from fedext.runtime.settings import EventCallback
+from fedext.wire import flower
 
 _PLAIN_LINES = 4
 

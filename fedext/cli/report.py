@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from fedext.cli.options import Commands, add_command
 from fedext.core.errors import SettingError
 from fedext.core.target import Target
-from fedext.report.formats import printable
+from fedext.runs.formats import printable
 
 if TYPE_CHECKING:
-    from fedext.report.history import History
+    from fedext.runs.history import History
 
 
 def register(commands: Commands) -> None:
@@ -54,7 +54,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 
 def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["History"]:
-    from fedext.report.history import find_runs, read_history
+    from fedext.runs.history import find_runs, read_history
 
     runs = [read_history(folder) for folder in find_runs(folders)]
     if arguments.target is not None:

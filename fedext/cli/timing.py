@@ -4,8 +4,8 @@ import argparse
 
 from fedext.cli.options import Commands, add_command, parser_for
 from fedext.core import keys
-from fedext.experiment.spec import DEFAULTS, Spec
-from fedext.experiment.values import PARSERS, positive
+from fedext.experiment.options.spec import DEFAULTS, Spec
+from fedext.experiment.options.values import PARSERS, positive
 
 _STRATEGIES = ("fedavg", "fedasync", "fedbuff", "timelyfl", "compass")
 _CLIENTS, _CONCURRENCY, _ROUNDS = 10_000, 100, 100
@@ -41,9 +41,9 @@ def register(commands: Commands) -> None:
 
 def timing(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
-    from fedext.experiment.catalog import Setting, make_strategy
-    from fedext.experiment.fleets import make_fleet
-    from fedext.report.formats import format_bytes, format_seconds
+    from fedext.experiment.setup.catalog import Setting, make_strategy
+    from fedext.experiment.setup.fleets import make_fleet
+    from fedext.runs.formats import format_bytes, format_seconds
     from fedext.strategies import EventStrategy
     from fedext.timing import simulate_timing
 

@@ -9,11 +9,11 @@ from fedext.clients.mods import CallNext
 from fedext.core import keys
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
-from fedext.runtime import records
-from fedext.runtime.archive import reading_archive, write_archive
-from fedext.runtime.codec import Encoder
-from fedext.runtime.files import remove_scratch
-from fedext.runtime.simulated import is_virtual
+from fedext.grids.jobs import is_virtual
+from fedext.store.archive import reading_archive, write_archive
+from fedext.store.codec import Encoder
+from fedext.store.files import remove_scratch
+from fedext.wire import records
 
 FORMAT_VERSION = 1
 

@@ -12,9 +12,9 @@ from fedext.clients.mods import CallNext
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.fleet import Fleet
-from fedext.runtime import flower, legacy, records
-from fedext.runtime.simulated import is_virtual
+from fedext.grids.jobs import is_virtual
 from fedext.runtime.work import WorkMeter
+from fedext.wire import flower, legacy, records
 
 _STATE_KEY = "fedext-latency"
 _DROPPED = "the node dropped out (injected)"

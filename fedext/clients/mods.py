@@ -6,8 +6,8 @@ from typing import TypeAlias
 from flwr.app import Context, Message
 
 from fedext.core import keys
-from fedext.runtime import flower, records
-from fedext.runtime.seeding import seeded
+from fedext.grids.seeding import seeded
+from fedext.wire import flower, records
 
 CallNext: TypeAlias = Callable[[Message, Context], Message]
 

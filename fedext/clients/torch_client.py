@@ -17,15 +17,14 @@ from fedext.clients import weights
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.objective import Loss, classification_loss, score
 from fedext.clients.personal import personal_arrays
-from fedext.clients.sgd import PlainSGD
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
 from fedext.clients.trainer import draw_seeds, idle_task, merged_config, run_task
-from fedext.clients.training import Training
+from fedext.clients.training import PlainSGD, Training
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
-from fedext.runtime import flower, records
 from fedext.runtime.settings import EvaluateFn
+from fedext.wire import flower, records
 
 NodeData: TypeAlias = Sequence[Dataset[Any]] | Callable[[Context], Dataset[Any]]
 

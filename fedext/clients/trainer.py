@@ -22,7 +22,7 @@ from fedext.clients.personal import Personal, personal_arrays
 from fedext.clients.training import Training, take_steps
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
-from fedext.runtime import records
+from fedext.wire import records
 
 # In the order of their building: the later ones read the rate and what is frozen.
 _PARTS = (ScaledRate, Probe, Frozen, Proximal, MeasuredEnds, Personal)

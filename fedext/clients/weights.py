@@ -6,7 +6,7 @@ import torch
 from flwr.app import ArrayRecord
 from torch import nn
 
-from fedext.runtime import records
+from fedext.wire import records
 
 
 def to_record(tensors: Mapping[str, torch.Tensor]) -> ArrayRecord:

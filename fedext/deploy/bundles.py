@@ -12,13 +12,14 @@ from typing import Any, Self
 from fedext.core import checks
 from fedext.core.errors import SettingError
 from fedext.deploy import credentials
-from fedext.experiment.values import suggestion
-from fedext.runtime.files import lock, read_toml
+from fedext.experiment.options.values import suggestion
+from fedext.store.files import lock, read_toml
 
 FORMAT_VERSION = 1
 DEFAULT_PORT = 9092
 FILES = Path(__file__).parent / "files"
 OWN_PARTITION = "partition"
+INFO_PATH = "/fedext"  # where a server answers the check of a device
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 _SERVER_FILE = """\

@@ -8,9 +8,9 @@ from flwr.clientapp import ClientApp
 
 from fedext.clients.durable import DurableState
 from fedext.clients.mods import CallNext
-from fedext.deploy.node_data import load_node_data
-from fedext.deploy.task import CONFIG_KEY, Task
-from fedext.runtime import records
+from fedext.deploy.brief import CONFIG_KEY, Task
+from fedext.deploy.node.data import load_node_data
+from fedext.wire import records
 
 
 def _end_if_hung(message: Message, context: Context, call_next: CallNext) -> Message:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fedext.deploy import bundles, credentials
 from fedext.deploy.bundles import DeviceBundle, ServerBundle
-from fedext.deploy.jobs import make_job
-from fedext.deploy.node import supernode
+from fedext.deploy.node.supervisor import supernode
 from fedext.deploy.processes import free_port
-from fedext.deploy.server import Server
-from fedext.experiment.fleets import make_fleet
-from fedext.experiment.spec import LOCAL_NODES, Spec, is_table
+from fedext.deploy.server.submission import make_job
+from fedext.deploy.server.supervisor import Server
+from fedext.experiment.options.spec import LOCAL_NODES, Spec, is_table
+from fedext.experiment.setup.fleets import make_fleet
 
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:

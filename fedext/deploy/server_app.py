@@ -7,14 +7,15 @@ from flwr.app import ConfigRecord, Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedext.core.errors import SettingError
-from fedext.deploy.server import SETTING_ERROR
-from fedext.deploy.task import CONFIG_KEY, Task
-from fedext.experiment import earlier, inputs, live
-from fedext.experiment.file import read_experiment
-from fedext.experiment.spec import CONDITIONS, Spec, defaults_for
-from fedext.experiment.sweep import candidates
-from fedext.experiment.trial import Trial
-from fedext.report import label
+from fedext.deploy.brief import CONFIG_KEY, Task
+from fedext.deploy.server.supervisor import SETTING_ERROR
+from fedext.experiment.options.file import read_experiment
+from fedext.experiment.options.spec import CONDITIONS, Spec, defaults_for
+from fedext.experiment.setup import inputs
+from fedext.experiment.setup.candidates import candidates
+from fedext.experiment.setup.data_trial import Trial
+from fedext.experiment.study import earlier, live
+from fedext.runs import label
 from fedext.tasks import references
 
 _DEFAULT_TIMEOUT_SECONDS = 3600.0

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
-from fedext.core.tables import Table
 from fedext.fleet import rows
 from fedext.fleet.availability import churn
 from fedext.fleet.device import Device, Variation
 from fedext.fleet.link_file import links_in, log
 from fedext.fleet.presets import TRAINING_OVER_INFERENCE
+from fedext.tables import Table
 
 _PER_STEP, _PER_SAMPLE = "seconds_per_step", "compute_ms_per_sample"
 _OPTIONAL = (

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedext.core.tables import Table
 from fedext.fleet import rows
 from fedext.fleet.device import Variation
 from fedext.fleet.presets import MBPS_PER_KBPS
+from fedext.tables import Table
 
 _PLAIN = ("down_mbps", "up_mbps")
 _FEDSCALE = "bandwidth_kbps"

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedext.core import draws
 from fedext.core.errors import SettingError
-from fedext.core.tables import Table, canonical
+from fedext.tables import Table, canonical
 
 NAME_COLUMNS = ("device", "name", "device_id", "client", "client_id", "user", "id")
 

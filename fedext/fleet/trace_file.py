@@ -7,10 +7,10 @@ from os import PathLike
 import numpy as np
 from numpy.typing import NDArray
 
-from fedext.core.tables import Table
-from fedext.core.tables.numerals import GAPS
 from fedext.fleet import rows
 from fedext.fleet.availability import Availability
+from fedext.tables import Table
+from fedext.tables.numerals import GAPS
 
 _START, _END, _PERIOD = ((f"{word}_s", f"{word}_seconds", word) for word in ("start", "end", "period"))
 

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from flwr.app import Message
 from flwr.clientapp import ClientApp
 
-from fedext.runtime import flower, legacy, records
-from fedext.runtime.jobs import Job, Outcome, Stacker, StackMember
-from fedext.runtime.seeding import seeded
-from fedext.runtime.simulated import inside_simulate
+from fedext.grids.jobs import Job, Outcome, Stacker, StackMember, inside_simulate
+from fedext.grids.seeding import seeded
+from fedext.wire import flower, legacy, records
 
 
 def execute(app: ClientApp, job: Job) -> Outcome:

@@ -9,9 +9,9 @@ from flwr.serverapp import Grid
 from fedext.core import keys
 from fedext.core.errors import RunError
 from fedext.grids.host import Host
-from fedext.runtime import flower, records
-from fedext.runtime.flower import FlowerRun, log
-from fedext.runtime.legacy import Translator
+from fedext.wire import flower, records
+from fedext.wire.flower import FlowerRun, log
+from fedext.wire.legacy import Translator
 
 _POLL_SECONDS = 0.01
 _NODE_POLL_SECONDS = 0.1

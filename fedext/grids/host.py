@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from flwr.app import Message
 
-from fedext.runtime.flower import FlowerRun
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
+from fedext.wire.flower import FlowerRun
 
 
 class Host(Resumable, ABC):

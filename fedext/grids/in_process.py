@@ -11,9 +11,9 @@ from flwr.clientapp import ClientApp
 
 from fedext.grids.execution import execute, execute_stack
 from fedext.grids.host import Host
-from fedext.runtime import flower, records
-from fedext.runtime.flower import FlowerRun
-from fedext.runtime.jobs import Job, Outcome, Stackable, StackMember
+from fedext.grids.jobs import Job, Outcome, Stackable, StackMember
+from fedext.wire import flower, records
+from fedext.wire.flower import FlowerRun
 
 NodeConfig: TypeAlias = Mapping[str, Any] | Callable[[int], Mapping[str, Any]]
 

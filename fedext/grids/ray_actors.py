@@ -12,7 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from fedext.core.errors import RunError, SettingError
 from fedext.grids.threads import limited_threads
-from fedext.runtime import flower
+from fedext.wire import flower
 
 _START_SECONDS = 600
 _RERUNS = 3

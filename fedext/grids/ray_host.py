@@ -13,9 +13,9 @@ from flwr.clientapp import ClientApp
 
 from fedext.grids.execution import execute, execute_stack
 from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig
+from fedext.grids.jobs import Job, Outcome, Stacker, StackMember
 from fedext.grids.ray_actors import Actor, Actors, result_of
-from fedext.runtime import flower, records
-from fedext.runtime.jobs import Job, Outcome, Stacker, StackMember
+from fedext.wire import flower, records
 
 # With a second call waiting, an actor need not idle while the server thinks.
 _CALLS_PER_ACTOR = 2

@@ -18,17 +18,17 @@ from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Task
 from fedext.fleet import Fleet
 from fedext.grids.host import Host
+from fedext.grids.seeding import seeded
 from fedext.grids.timeline import is_training
 from fedext.grids.virtual import VirtualGrid
-from fedext.runtime import flower, records
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
 from fedext.runtime.federated_evaluation import metrics_by_node
 from fedext.runtime.ledger import Fault, Ledger, fault_of
 from fedext.runtime.pool import MAX_FRUITLESS_EVENTS
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.result import TimedResult
-from fedext.runtime.seeding import seeded
 from fedext.runtime.settings import RunSettings
+from fedext.wire import flower, records
 
 _ENDLESS_ROUNDS = 10**9
 

@@ -22,11 +22,11 @@ from fedext.core.errors import SettingError
 from fedext.fleet import Fleet
 from fedext.fleet.device import Conditions
 from fedext.grids.host import Host
-from fedext.runtime import flower, records
+from fedext.grids.jobs import Outcome
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
-from fedext.runtime.jobs import Outcome
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.work import Work, WorkMeter, next_occasion
+from fedext.store.resumable import Resumable
+from fedext.wire import flower, records
 
 
 class _Rank(IntEnum):

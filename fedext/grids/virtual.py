@@ -15,10 +15,10 @@ from fedext.fleet import Fleet
 from fedext.grids.foreign import ForeignHost
 from fedext.grids.host import Host
 from fedext.grids.timeline import SAVED_CLASSES, Timeline
-from fedext.runtime import flower, records
 from fedext.runtime.clock import GridEvent, Replied
-from fedext.runtime.flower import FlowerRun
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
+from fedext.wire import flower, records
+from fedext.wire.flower import FlowerRun
 
 
 class VirtualGrid(Resumable, Grid):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from fedext.core.target import Target, is_lower_better
-from fedext.report.formats import format_metric, format_seconds, format_setting, listed
-from fedext.report.ranking import Ranking
-from fedext.report.standings import Standing, spread_of
+from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
+from fedext.runs.ranking import Ranking
+from fedext.runs.standings import Standing, spread_of
 
 _FEWEST_UPDATES = 2
 

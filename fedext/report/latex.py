@@ -3,8 +3,8 @@
 import re
 
 from fedext.report import answer, table
-from fedext.report.formats import printable
-from fedext.report.ranking import Ranking
+from fedext.runs.formats import printable
+from fedext.runs.ranking import Ranking
 
 # Brackets and stars would be read as arguments of the `\\` before them, and a pair of dashes or quotes as a ligature.
 _ESCAPES = (

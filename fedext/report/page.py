@@ -7,14 +7,14 @@ from typing import Any
 from fedext.report import answer, table
 from fedext.report.charts import canvas, devices, progress, state
 from fedext.report.charts.timelines import ACTIVITY_COLOURS, Timelines
-from fedext.report.formats import format_count, format_metric, format_seconds
 from fedext.report.gallery import Gallery
-from fedext.report.history import History
-from fedext.report.nodes import health
-from fedext.report.ranking import Ranking, alike, devices_of
-from fedext.report.speeds import Speeds, slow_half_share
-from fedext.report.standings import Standing
 from fedext.report.templating import render
+from fedext.runs.formats import format_count, format_metric, format_seconds
+from fedext.runs.health import health
+from fedext.runs.history import History
+from fedext.runs.ranking import Ranking, alike, devices_of
+from fedext.runs.speeds import Speeds, slow_half_share
+from fedext.runs.standings import Standing
 
 
 def write_page(ranking: Ranking, path: Path, figures: Path) -> None:

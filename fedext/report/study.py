@@ -7,10 +7,10 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fedext.report import answer, table
-from fedext.report.history import SUPERSEDED
-from fedext.report.ranking import Ranking
 from fedext.report.templating import render
-from fedext.runtime.folder import RUN_FILE
+from fedext.runs.history import SUPERSEDED
+from fedext.runs.ranking import Ranking
+from fedext.store.folder import RUN_FILE
 
 _DEEPEST = 6
 

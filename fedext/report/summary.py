@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.target import is_accuracy
-from fedext.report.formats import as_text, format_setting
-from fedext.report.ranking import Row
-from fedext.runtime.files import replacing
+from fedext.runs.formats import as_text, format_setting
+from fedext.runs.ranking import Row
+from fedext.store.files import replacing
 
 
 def summary_lines(rows: Sequence[Row]) -> list[dict[str, Any]]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from fedext.report.formats import format_bytes, format_count, format_metric, format_seconds, format_setting
-from fedext.report.ranking import Ranking
-from fedext.report.standings import Spread, Standing, spread_of
+from fedext.runs.formats import format_bytes, format_count, format_metric, format_seconds, format_setting
+from fedext.runs.ranking import Ranking
+from fedext.runs.standings import Spread, Standing, spread_of
 
 _PERSONAL_ACCURACY = "personal-accuracy"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedext.runtime.files import replacing
+from fedext.store.files import replacing
 
 
 def render(template: str, path: Path, **values: Any) -> None:

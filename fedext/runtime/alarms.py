@@ -9,7 +9,7 @@ from fedext.core.decisions import Timer
 from fedext.core.errors import RunError
 from fedext.core.events import Task
 from fedext.runtime.ledger import Fault
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
 
 _MAX_AT_ONE_INSTANT = 10_000
 

@@ -4,7 +4,7 @@ from fedext.core.machine import Run
 from fedext.runtime.alarms import Alarms, Retry
 from fedext.runtime.pool import Pool
 from fedext.runtime.recorder import Recorder
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
 
 _MAX_DOUBLINGS = 6
 _MAX_REAL_SECONDS = 600.0

@@ -10,13 +10,13 @@ from fedext.core.errors import SettingError
 from fedext.core.events import Update
 from fedext.core.machine import Machine
 from fedext.core.optimizers import Moments
-from fedext.runtime.archive import reading_archive, write_archive
-from fedext.runtime.codec import Encoder, NotPlain, classes_within
-from fedext.runtime.flower import log
-from fedext.runtime.folder import CHECKPOINT_FILE, plain, writing_to
 from fedext.runtime.recorder import Recorder
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.settings import RunSettings
+from fedext.store.archive import reading_archive, write_archive
+from fedext.store.codec import Encoder, NotPlain, classes_within
+from fedext.store.folder import CHECKPOINT_FILE, plain, writing_to
+from fedext.store.resumable import Resumable
+from fedext.wire.flower import log
 
 FORMAT_VERSION = 1
 _FREE_TO_CHANGE = ("num_rounds", "max_seconds", "target", "evaluate_every", "evaluate_gap", "evaluate_last")

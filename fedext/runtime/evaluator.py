@@ -9,10 +9,10 @@ from typing import Any
 from flwr.app import ArrayRecord, MetricRecord
 
 from fedext.core.errors import RunError
-from fedext.runtime import records
-from fedext.runtime.flower import log
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.settings import RunSettings
+from fedext.store.resumable import Resumable
+from fedext.wire import records
+from fedext.wire.flower import log
 
 _MAX_BACKLOG_BYTES = 2**30
 

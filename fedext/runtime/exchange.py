@@ -13,8 +13,9 @@ from fedext.core.decisions import Send, Version
 from fedext.core.errors import RunError
 from fedext.core.events import Receipt, Task, Update
 from fedext.core.machine import Run
-from fedext.runtime import records, replies
+from fedext.runtime import replies
 from fedext.runtime.settings import SharedSettings
+from fedext.wire import records
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,12 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedext.runtime import records
 from fedext.runtime.clock import ClockedGrid, Replied
-from fedext.runtime.flower import log
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.replies import BadReply, read_examples
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
+from fedext.wire import records
+from fedext.wire.flower import log
 
 
 class FederatedEvaluation(Resumable):

@@ -24,7 +24,7 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError
 from fedext.core.events import Task
 from fedext.core.machine import Machine, Run
-from fedext.runtime import exchange, flower, records
+from fedext.runtime import exchange
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
 from fedext.runtime.backoff import Backoff
 from fedext.runtime.checkpoint import Checkpoints
@@ -36,8 +36,9 @@ from fedext.runtime.pool import Pool
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.replies import BadReply
 from fedext.runtime.result import TimedResult
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.settings import RunSettings, SharedSettings
+from fedext.store.resumable import Resumable
+from fedext.wire import flower, records
 
 Reaction: TypeAlias = Callable[[Sequence[Message]], Version | None]
 

@@ -5,10 +5,10 @@ import math
 from fedext.core.errors import RunError
 from fedext.core.machine import Run
 from fedext.runtime.clock import ClockedGrid, GridEvent, Joined, Left, Replied, is_real
-from fedext.runtime.flower import log
 from fedext.runtime.recorder import Recorder
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.settings import RunSettings
+from fedext.store.resumable import Resumable
+from fedext.wire.flower import log
 
 _DEFAULT_PATIENCE_SECONDS = 3600.0
 # Simulated nodes can come and go for ever without the run getting any further.

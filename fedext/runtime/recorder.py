@@ -13,14 +13,14 @@ from flwr.app import ArrayRecord, MetricRecord
 from fedext.core.errors import RunError
 from fedext.core.events import Task
 from fedext.core.machine import Machine
-from fedext.runtime import records
 from fedext.runtime.clock import ClockedGrid, is_real
 from fedext.runtime.evaluator import Evaluator
-from fedext.runtime.flower import log
-from fedext.runtime.folder import RunFolder, plain
 from fedext.runtime.result import TimedResult
-from fedext.runtime.resumable import Resumable
 from fedext.runtime.settings import RunSettings
+from fedext.store.folder import RunFolder, plain
+from fedext.store.resumable import Resumable
+from fedext.wire import records
+from fedext.wire.flower import log
 
 _RECORDED_SETTINGS = (
     "num_rounds",

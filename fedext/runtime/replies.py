@@ -15,7 +15,7 @@ from fedext.core import keys
 from fedext.core.arrays import Arrays, Tensor
 from fedext.core.decisions import Send
 from fedext.core.errors import RunError
-from fedext.runtime import records
+from fedext.wire import records
 
 
 class BadReply(Exception):

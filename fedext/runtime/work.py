@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedext.core import checks, keys
-from fedext.runtime.flower import log
-from fedext.runtime.resumable import Resumable
+from fedext.store.resumable import Resumable
+from fedext.wire.flower import log
 
 
 @dataclass(frozen=True, slots=True)

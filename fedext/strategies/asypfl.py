@@ -28,9 +28,9 @@ from fedext.core.events import Task, Update
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
 from fedext.core.speed import Speed
-from fedext.runtime.flower import log
 from fedext.strategies.asypfl_periods import MAX_PERIOD, Rule, choose_periods
 from fedext.strategies.base import EventStrategy
+from fedext.wire.flower import log
 
 _BASE_STEPS = 20
 _SPEED_NEW_WEIGHT = 0.5

@@ -14,13 +14,13 @@ from fedext.core import checks, keys
 from fedext.core.errors import RunError, SettingError
 from fedext.core.machine import Machine, State
 from fedext.core.target import Target
-from fedext.runtime import flower, records
 from fedext.runtime.clock import ClockedGrid
-from fedext.runtime.flower import log
 from fedext.runtime.loop import Loop
+from fedext.runtime.realtime.wall_clock import WallClock
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings, SharedSettings
-from fedext.runtime.wall_clock import WallClock
+from fedext.wire import flower, records
+from fedext.wire.flower import log
 
 
 @dataclass(eq=False, kw_only=True)

@@ -26,17 +26,21 @@ from fedext.core.decisions import Send, Stop, Version
 from fedext.core.errors import SettingError
 from fedext.core.events import Update
 from fedext.core.machine import Run
-from fedext.runtime.flower import log
-from fedext.strategies.fedadm_budget import Account, Bound, Estimates, Resource, Rule
-from fedext.strategies.fedadm_estimates import (
+from fedext.strategies.fedadm_budget import (
     MEASURING_STEPS,
     REPORTS,
+    Account,
+    Bound,
+    Estimates,
+    Resource,
+    Rule,
     dissimilarity,
     estimate,
     measure_costs,
     smoothed,
 )
 from fedext.strategies.synchronous import RoundState, RoundStrategy
+from fedext.wire.flower import log
 
 
 @dataclass

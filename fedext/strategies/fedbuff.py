@@ -24,8 +24,8 @@ from fedext.core.events import Update
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, Momentum, ServerOptimizer
 from fedext.core.staleness import StalenessWeight
-from fedext.runtime.flower import log
 from fedext.strategies.base import EventStrategy
+from fedext.wire.flower import log
 
 
 @dataclass

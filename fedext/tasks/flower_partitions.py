@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedext.core.errors import SettingError
-from fedext.runtime.seeding import seeded
+from fedext.grids.seeding import seeded
 from fedext.tasks.data import Indices
 from fedext.tasks.extras import import_extra
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.core.tables import Table
+from fedext.tables import Table
 from fedext.tasks import table_columns as columns
 from fedext.tasks.data import REGRESSION, Data, Indices, group_by, hold_out, refuse_too_large
 from fedext.tasks.table_columns import Description

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedext.core.errors import SettingError
-from fedext.core.tables import Table
-from fedext.core.tables.numerals import GAPS, quoted
-from fedext.runtime.flower import log
+from fedext.tables import Table
+from fedext.tables.numerals import GAPS, quoted
 from fedext.tasks.data import Indices
+from fedext.wire.flower import log
 
 Description: TypeAlias = Mapping[str, Any]
 

@@ -14,10 +14,10 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.core.machine import Run
 from fedext.fleet import Fleet
-from fedext.runtime import records
 from fedext.strategies import EventStrategy, FedADM
 from fedext.timing.agenda import Agenda
 from fedext.timing.schedule import Schedule, Timing
+from fedext.wire import records
 
 _LAYERS = 10
 

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from fedext.cli import main
-from fedext.experiment.spec import DEMO_STRATEGIES, STRATEGIES
-from fedext.runtime.folder import read_events
+from fedext.experiment.options.spec import DEMO_STRATEGIES, STRATEGIES
+from fedext.store.folder import read_events
 from tests.processes import descendants, living, wait_until
 from tests.report.runs import read_csv
 from tests.tasks.test_datasets import write_idx_files

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fedext.cli import main
-from fedext.experiment.file import read_experiment, write_experiment
-from fedext.experiment.spec import Spec
+from fedext.experiment.options.file import read_experiment, write_experiment
+from fedext.experiment.options.spec import Spec
 
 EXPERIMENT = """\
 strategies = ["fedbuff", "Compass"]

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedext.cli import main
-from fedext.experiment.trial import Trial
-from fedext.runtime.folder import read_events
+from fedext.experiment.setup.data_trial import Trial
+from fedext.store.folder import read_events
 from fedext.tasks import datasets
 from tests.report.runs import read_csv
 

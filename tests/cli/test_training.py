@@ -11,9 +11,9 @@ from torch.utils.data import TensorDataset
 
 from fedext.cli import main
 from fedext.clients import TorchClient
-from fedext.experiment.recipe import Augmented, Recipe
-from fedext.experiment.schedules import schedule_of
-from fedext.report.history import read_history
+from fedext.experiment.options.schedules import schedule_of
+from fedext.experiment.setup.recipe import Augmented, Recipe
+from fedext.runs.history import read_history
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import linear
 

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedext.clients import TorchClient
 from fedext.clients.batches import Batches
-from fedext.runtime.flower import server_identity
 from fedext.strategies import FedBuff
+from fedext.wire.flower import server_identity
 from tests.helpers import arrays_of, play
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA"))]

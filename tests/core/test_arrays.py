@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as numpy_strategies
 
 from fedext.core.arrays import Layout, narrow
-from fedext.runtime import records
+from fedext.wire import records
 
 
 def test_statistics_and_counters_are_found_by_name_and_dtype():

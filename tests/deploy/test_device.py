@@ -11,11 +11,11 @@ from PIL import Image
 from fedext.clients import DurableState, TorchClient
 from fedext.core.errors import RunError, SettingError
 from fedext.deploy import client_app
-from fedext.deploy.node_data import load_node_data
+from fedext.deploy.brief import Task
+from fedext.deploy.node.data import load_node_data
 from fedext.deploy.server_app import Deployment
-from fedext.deploy.task import Task
-from fedext.experiment.spec import STRATEGIES, Spec
-from fedext.report.history import read_history
+from fedext.experiment.options.spec import STRATEGIES, Spec
+from fedext.runs.history import read_history
 from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import linear

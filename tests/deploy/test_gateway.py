@@ -11,12 +11,12 @@ import httpx
 import pytest
 
 from fedext.cli import main
-from fedext.deploy import checkup
+from fedext.deploy.brief import Task
 from fedext.deploy.bundles import ServerBundle, create
-from fedext.deploy.gateway import gateway
+from fedext.deploy.node import checkup
 from fedext.deploy.processes import free_port
-from fedext.deploy.server import Job, Server
-from fedext.deploy.task import Task
+from fedext.deploy.server.gateway import gateway
+from fedext.deploy.server.supervisor import Job, Server
 
 TASK = Task("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 

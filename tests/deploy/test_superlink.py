@@ -14,9 +14,9 @@ import pytest
 
 from fedext.cli import main
 from fedext.deploy.bundles import DeviceBundle
-from fedext.deploy.node import supernode
+from fedext.deploy.node.supervisor import supernode
 from fedext.deploy.processes import free_port
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
 from tests.helpers import assert_lawful
 from tests.processes import descendants, living, wait_until

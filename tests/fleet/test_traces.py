@@ -10,8 +10,8 @@ import pytest
 
 from fedext import Fleet
 from fedext.core.errors import SettingError
-from fedext.experiment.fleets import make_fleet
-from fedext.experiment.spec import Spec
+from fedext.experiment.options.spec import Spec
+from fedext.experiment.setup.fleets import make_fleet
 from fedext.fleet import Availability
 from fedext.strategies import FedAsync
 from fedext.timing import simulate_timing

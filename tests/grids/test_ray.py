@@ -9,7 +9,7 @@ import pytest
 from fedext.cli import main
 from fedext.deploy.processes import free_port
 from fedext.grids.local_ray import local_ray
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
 from tests.helpers import client, play
 

@@ -5,8 +5,8 @@ from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from fedext import Fleet, VirtualGrid
-from fedext.runtime.flower import server_identity
 from fedext.strategies import FedBuff
+from fedext.wire.flower import server_identity
 from tests.fake_grid import ThreadGrid
 from tests.helpers import client, record
 

@@ -9,9 +9,9 @@ from flwr.clientapp import ClientApp
 from fedext import Fleet, VirtualGrid
 from fedext.clients import LatencyClient, LatencyMod, latency
 from fedext.fleet import Device, Slowdown
-from fedext.runtime import legacy
-from fedext.runtime.flower import server_identity
 from fedext.strategies import FedAsync
+from fedext.wire import legacy
+from fedext.wire.flower import server_identity
 from tests.fake_grid import ThreadGrid
 from tests.helpers import client, play, record
 

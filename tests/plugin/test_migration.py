@@ -7,8 +7,8 @@ from flwr.server import ServerAppComponents, ServerConfig
 from flwr.server import strategy as old
 
 from fedext import Fleet, VirtualGrid, migrate
-from fedext.runtime.flower import server_identity
 from fedext.strategies import FedBuff, FedOpt
+from fedext.wire.flower import server_identity
 from tests.fake_grid import ThreadGrid
 from tests.plugin.test_numpy_clients import numpy_app
 

@@ -7,9 +7,9 @@ from flwr.app import MetricRecord
 from flwr.serverapp.strategy import FedAvg
 
 from fedext import Target
-from fedext.report import label
-from fedext.report.history import read_history
-from fedext.report.ranking import make_rows, rank
+from fedext.runs import label
+from fedext.runs.history import read_history
+from fedext.runs.ranking import make_rows, rank
 from fedext.strategies import FedBuff
 from tests.helpers import play
 

@@ -4,7 +4,7 @@ import pytest
 from flwr.serverapp.strategy import FedAvg
 
 from fedext.report import answer, table
-from fedext.report.ranking import fastest, make_rows
+from fedext.runs.ranking import fastest, make_rows
 from fedext.strategies import FedBuff
 from tests.report.runs import make_run, pair, ranked, repeats
 

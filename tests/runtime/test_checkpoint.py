@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedext import Fleet, Target
 from fedext.core.errors import RunError, SettingError
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from fedext.strategies import Adam, EventStrategy, FedAsync, FedBuff, Send, TimelyFL, Version
 from tests.helpers import client, descending, play
 

@@ -9,8 +9,8 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedext.runtime import records
-from fedext.runtime.codec import Decoder, Encoder, NotPlain
+from fedext.store.codec import Decoder, Encoder, NotPlain
+from fedext.wire import records
 from tests.helpers import record
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
-from fedext.runtime.folder import RunFolder, read_events
+from fedext.store.folder import RunFolder, read_events
 from fedext.strategies import FedBuff
 from tests.helpers import client, play
 

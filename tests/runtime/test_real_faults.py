@@ -9,8 +9,8 @@ import pytest
 
 from fedext import Target
 from fedext.core.errors import RunError
-from fedext.runtime import courier, wall_clock
-from fedext.runtime.folder import read_events
+from fedext.runtime.realtime import courier, wall_clock
+from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
 from tests.fake_grid import ThreadGrid
 from tests.helpers import assert_lawful, client, record
@@ -136,7 +136,7 @@ def test_any_other_error_of_the_grid_reaches_the_caller():
 
 
 def test_tasks_in_flight_are_sent_again_or_fail_if_their_node_is_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedext.runtime.roster._ASSEMBLY_MAX_SECONDS", 0)
+    monkeypatch.setattr("fedext.runtime.realtime.roster._ASSEMBLY_MAX_SECONDS", 0)
     first = ThreadGrid(client(), [100, 201, 302])
     first.lose = lambda message: message.metadata.dst_node_id != 100
     FedBuff(1, staleness_weight=lambda _: 1).start(first, MODEL, 2, out=tmp_path)

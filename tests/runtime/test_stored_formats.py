@@ -11,9 +11,9 @@ from flwr.app import ConfigRecord
 
 from fedext import Fleet
 from fedext.clients import DurableState
-from fedext.experiment.file import read_experiment
+from fedext.experiment.options.file import read_experiment
 from fedext.fleet import Availability
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from fedext.strategies import FedAsync
 from tests.fake_grid import ThreadGrid
 from tests.helpers import assert_lawful, client, play, record

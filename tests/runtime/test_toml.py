@@ -1,7 +1,7 @@
 import pytest
 
 from fedext.core.errors import SettingError
-from fedext.runtime.files import read_toml
+from fedext.store.files import read_toml
 
 TEXT = 'format = 1\nfleet = "café.csv"\n\n[parameters.fedbuff]\nbuffer_size = 2\n'
 

@@ -16,7 +16,7 @@ from flwr.serverapp.strategy import FedAvg
 from fedext import Fleet, VirtualGrid, simulate
 from fedext.core.errors import SettingError
 from fedext.grids.local_ray import local_ray
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from fedext.strategies import AdaptiveFedProx, AsyPFL, FedADM, FedAsync, FedBuff, FedCompass, FedOpt, TimelyFL
 from tests.fake_grid import ThreadGrid
 from tests.helpers import arrays_of, assert_lawful, client, record
@@ -136,7 +136,7 @@ def test_on_a_virtual_clock(way, make_app, name, tmp_path, request):
 @pytest.mark.parametrize("make_app", [message_app, numpy_app])
 def test_in_real_time(make_app, name, tmp_path, monkeypatch):
     """One node leaves while the server is down, and another joins."""
-    monkeypatch.setattr("fedext.runtime.roster._ASSEMBLY_MAX_SECONDS", 0)
+    monkeypatch.setattr("fedext.runtime.realtime.roster._ASSEMBLY_MAX_SECONDS", 0)
     strategy = STRATEGIES[name](fraction_evaluate=1)
     with pytest.raises(KeyboardInterrupt):
         strategy.start(ThreadGrid(make_app(), NODES[:4]), record(MODEL), **settings(tmp_path, interrupting()))

@@ -9,8 +9,7 @@ from flwr.serverapp.strategy import FedAvg, FedProx
 
 from fedext import Fleet
 from fedext.strategies import FedADM, Resource
-from fedext.strategies.fedadm_budget import Account, Bound, Estimates
-from fedext.strategies.fedadm_estimates import measure_costs
+from fedext.strategies.fedadm_budget import Account, Bound, Estimates, measure_costs
 from tests.helpers import client, play, trace
 
 CONFIG = {"lr": 0.1, "local-steps": 2}

@@ -7,7 +7,7 @@ import pytest
 from flwr.app import ConfigRecord
 
 from fedext import Fleet
-from fedext.runtime.folder import read_events
+from fedext.store.folder import read_events
 from tests.fake_grid import ThreadGrid
 from tests.helpers import assert_lawful, play, record
 from tests.strategies.contenders import CONFIG, MODEL, STRATEGIES, obedient, train

@@ -13,9 +13,9 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedext import Fleet
 from fedext.clients import LatencyMod
-from fedext.runtime import records
 from fedext.runtime.settings import EvaluateFn
 from fedext.strategies import EventStrategy, FedBuff, FedCompass, FedOpt
+from fedext.wire import records
 
 SECONDS_PER_STEP = [0.25, 0.25, 0.25, 2.5]
 BATCH_SIZE = 16

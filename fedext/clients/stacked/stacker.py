@@ -18,8 +18,8 @@ from fedext.clients.stacked.stack import Stack
 from fedext.clients.trainer import draw_seeds, merged_config, steps_of
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
-from fedext.runtime import records
-from fedext.runtime.jobs import Job
+from fedext.grids.jobs import Job
+from fedext.wire import records
 
 # The most clients in a stack, bytes of their weights, and bytes of their activations. A CPU has its caches to fit.
 _LIMITS = {"cpu": (64, 4 * 2**20, 8 * 2**20), "cuda": (256, 2**29, 2**31)}

@@ -23,10 +23,10 @@ from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
 from fedext.core.target import is_accuracy
 from fedext.report.charts import fonts
-from fedext.report.formats import printable
-from fedext.report.history import History
-from fedext.report.ranking import Ranking
-from fedext.runtime.files import replacing
+from fedext.runs.formats import printable
+from fedext.runs.history import History
+from fedext.runs.ranking import Ranking
+from fedext.store.files import replacing
 
 GREY, GRID = "#555c66", "#e8eaee"
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND_LINE = 3.4, 0.5, 0.2, 0.08, 0.37, 0.135  # inches

@@ -11,9 +11,9 @@ from matplotlib.axes import Axes
 from fedext.core.target import PERSONAL
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
-from fedext.report.history import History
-from fedext.report.ranking import Ranking
-from fedext.report.speeds import MAX_BINS, Bin, Speeds, by_speed
+from fedext.runs.history import History
+from fedext.runs.ranking import Ranking
+from fedext.runs.speeds import MAX_BINS, Bin, Speeds, by_speed
 
 SPEED_LABEL = "Device's time for a standard task (s)"
 

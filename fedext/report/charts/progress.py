@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from fedext.core.target import is_lower_better
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
-from fedext.report.formats import format_bytes
-from fedext.report.history import History
-from fedext.report.ranking import Ranking
-from fedext.report.standings import Cost, spread_of
+from fedext.runs.formats import format_bytes
+from fedext.runs.history import History
+from fedext.runs.ranking import Ranking
+from fedext.runs.standings import Cost, spread_of
 
 _MOST_POINTS = 400
 _MOST_BANDS = 8  # more would hide the lines

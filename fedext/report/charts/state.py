@@ -7,9 +7,9 @@ from typing import NamedTuple
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.report.charts.devices import SPEED_LABEL
-from fedext.report.history import History
-from fedext.report.speeds import Speeds, by_speed
-from fedext.report.tally import Noted
+from fedext.runs.history import History
+from fedext.runs.speeds import Speeds, by_speed
+from fedext.runs.tally import Noted
 
 _MOST_CHARTS, _MOST_POINTS, _HEIGHT = 4, 500, 1.15
 _LABELS = {

@@ -9,7 +9,7 @@ from matplotlib.path import Path
 
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
-from fedext.report.history import Activity, History, Span
+from fedext.runs.history import Activity, History, Span
 
 ACTIVITY_COLOURS = {Activity.WASTED: "#f2b8b5", Activity.OFFLINE: "#d9dce1"}
 _MAX_NODES, _MAX_BARS_IN_A_ROW = 30, 60

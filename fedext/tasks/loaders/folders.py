@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fedext.core.errors import SettingError
-from fedext.runtime.flower import log
+from fedext.wire.flower import log
 
 MAX_FILES = 2_000_000
 

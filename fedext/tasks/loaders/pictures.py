@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedext.core.errors import SettingError
-from fedext.runtime.flower import log
 from fedext.tasks.data import refuse_too_large
+from fedext.wire.flower import log
 
 Picture: TypeAlias = Path | bytes
 

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.runtime.flower import log
 from fedext.tasks.data import Data, refuse_too_large
 from fedext.tasks.loaders.cifar import read_batch
 from fedext.tasks.loaders.idx import find_idx, read_idx
+from fedext.wire.flower import log
 
 DOWNLOAD_FOLDER = Path("data")
 _DOWNLOAD_TIMEOUT_SECONDS = 60

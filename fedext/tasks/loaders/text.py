@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.runtime.flower import log
 from fedext.tasks.data import Data, refuse_too_large
 from fedext.tasks.loaders.folders import existing, files_under, read_text
+from fedext.wire.flower import log
 
 _LENGTH = 80  # as in McMahan et al. (arXiv 1602.05629)
 _WINDOW = _LENGTH + 1  # the last input needs a target too

@@ -1,6 +1,0 @@
-"""The one reader of text tables, as people and spreadsheets save them. docs/tables.md lists the forms and limits."""
-
-from fedext.core.tables.layout import canonical
-from fedext.core.tables.table import Table
-
-__all__ = ["Table", "canonical"]

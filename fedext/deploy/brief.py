@@ -1,0 +1,43 @@
+"""What the server tells a device of the experiment, in each request."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from fedext.core.errors import SettingError
+from fedext.experiment.setup.recipe import Recipe
+
+CONFIG_KEY = "task"
+
+
+@dataclass(frozen=True)
+class Task:
+    """`training` holds the recipe's extras. Of a table, `columns` are the options that name some."""
+
+    dataset: str
+    partition: str
+    clients: int
+    seed: int
+    model: str
+    input_shape: list[int]
+    classes: int
+    training: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    encoding: Mapping[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        """What is empty is left out, so that an older device understands a task that needs nothing new."""
+        return json.dumps({name: value for name, value in vars(self).items() if value != {}})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        try:
+            task = cls(**json.loads(text))
+            task.recipe()
+        except (TypeError, ValueError):
+            raise SettingError("The server's experiment is not understood. Install its version of fedext.") from None
+        return task
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.model, tuple(self.input_shape), self.classes, **self.training)

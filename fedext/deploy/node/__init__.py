@@ -1,0 +1,1 @@
+"""A device's side: its check, its data, and the SuperNode that is kept running."""

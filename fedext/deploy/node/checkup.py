@@ -1,0 +1,150 @@
+"""Checks a device before it joins."""
+
+import platform
+import socket
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import chdir
+from dataclasses import dataclass
+from enum import Enum
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from fedext.core.errors import SettingError
+from fedext.deploy import credentials
+from fedext.deploy.bundles import INFO_PATH, OWN_PARTITION, DeviceBundle, address
+from fedext.deploy.control import flower_version, uses_grpc
+
+# Flower refuses a signature dated 5 s ahead or 305 s behind. A clock that is near those limits will drift past them.
+_AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
+_NEAR_LIMIT = 0.4
+_CONNECT_SECONDS = 10.0
+_OTHER_SERVER = "Use the bundle that was made with that server's, and the host name that it was made for."
+_NVIDIA_FILES = ("/dev/nvidiactl", "/etc/nv_tegra_release")
+
+
+class Grade(Enum):
+    OK = "ok"
+    WARNING = "warning"
+    FAULT = "FAULT"
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    grade: Grade
+    text: str
+
+
+@dataclass(frozen=True)
+class Contact:
+    is_reached: bool
+    findings: list[Finding]
+    needs: Mapping[str, Any] | None = None
+
+
+def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
+    own = f"Python {platform.python_version()}, Flower {flower_version()}, fedext {metadata.version('fedext')}"
+    yield Finding("software", Grade.OK, own)
+    if bundle.key.stat().st_mode & 0o077:
+        yield Finding("key", Grade.WARNING, f"Other users can read it. Run: chmod 600 {bundle.key}")
+    contact = ask_server(bundle)
+    yield from contact.findings
+    if contact.needs == {}:
+        yield Finding("data", Grade.WARNING, "The server runs an app of its own, so data and CUDA are not checked.")
+        return
+    try:
+        yield _check_accelerator(bundle.node_config.get("device", "auto"))
+        with chdir(bundle.folder):
+            yield _check_data(bundle.node_config, contact.needs)
+    except ImportError as error:
+        yield Finding("PyTorch", Grade.FAULT, f"It cannot be loaded ({error}). Install a build for this device.")
+
+
+def ask_server(bundle: DeviceBundle) -> Contact:
+    where, key = address(bundle.host, bundle.port), credentials.fingerprint(credentials.public_key_in(bundle.key))
+    try:
+        trust = ssl.create_default_context(cafile=bundle.authority)
+    except ssl.SSLError:
+        raise SettingError(f"{bundle.authority} is not a certificate. Copy it again.") from None
+    try:
+        with httpx.Client(base_url=f"https://{where}", verify=trust, timeout=_CONNECT_SECONDS) as client:
+            client.get(INFO_PATH)  # so that the handshake is not timed
+            asked = time.time()
+            info = client.get(INFO_PATH, params={"key": key}).raise_for_status().json()
+            ahead = (asked + time.time()) / 2 - info["time"]
+    except (httpx.HTTPError, ValueError, KeyError) as error:
+        if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+            text = f"The server at {where} does not answer ({error or type(error).__name__})."
+            return Contact(False, [Finding("server", Grade.FAULT, text)])
+        reason = str(error).partition("failed: ")[2].partition(" (_ssl")[0].rstrip(".")
+        cure = "Set this device's clock." if "valid" in reason and "mismatch" not in reason else _OTHER_SERVER
+        return Contact(True, [Finding("certificate", Grade.FAULT, f"{where} is not trusted: {reason}. {cure}")])
+    findings = [Finding("certificate", Grade.OK, f"{where} is the server of this bundle"), judge_clock(ahead)]
+    if not info["is_known"]:
+        text = "The server does not know this device's key. Put its .pub file into the server's devices folder."
+        return Contact(True, [*findings, Finding("key", Grade.FAULT, text)])
+    findings += [Finding("key", Grade.OK, "the server knows it"), *_compare_versions(bundle, info)]
+    return Contact(True, findings, info["needs"])
+
+
+def judge_clock(ahead: float) -> Finding:
+    limit, side = (_AHEAD_LIMIT, "ahead of") if ahead > 0 else (_BEHIND_LIMIT, "behind")
+    text = f"{abs(ahead):.1f} s {side} the server's"
+    if abs(ahead) < _NEAR_LIMIT * limit:
+        return Finding("clock", Grade.OK, text)
+    advice = f"This device's clock is {text}, and Flower refuses it from {limit:g} s. Run: timedatectl set-ntp true"
+    return Finding("clock", Grade.WARNING if abs(ahead) < limit else Grade.FAULT, advice)
+
+
+def _compare_versions(bundle: DeviceBundle, info: Mapping[str, Any]) -> Iterator[Finding]:
+    for name in ("flwr", "fedext"):
+        if (own := metadata.version(name)) != info[name]:
+            grade = Grade.FAULT if name == "flwr" and uses_grpc(own) != uses_grpc(info[name]) else Grade.WARNING
+            yield Finding("versions", grade, f"The server has {name} {info[name]}, and this device {own}. Match it.")
+    if uses_grpc(info["flwr"]):
+        try:
+            socket.create_connection((bundle.host, bundle.port + 1), _CONNECT_SECONDS).close()
+        except OSError:
+            yield Finding("server", Grade.WARNING, f"Flower 1.39 also needs port {bundle.port + 1}, which is closed.")
+
+
+def _check_accelerator(wanted: str) -> Finding:
+    import torch
+
+    from fedext.clients.torch_client import pick_device
+
+    try:
+        if (device := pick_device(wanted)).type == "cuda":
+            torch.nn.Conv2d(1, 1, 1).to(device)(torch.ones(1, 1, 2, 2, device=device)).sum().backward()
+            memory = torch.cuda.get_device_properties(device).total_memory / 2**30
+            return Finding("CUDA", Grade.OK, f"{torch.cuda.get_device_name(device)}, {memory:.1f} GiB")
+    except (SettingError, RuntimeError) as error:
+        return Finding("CUDA", Grade.FAULT, str(error).partition("\n")[0])
+    if wanted == "auto" and any(Path(path).exists() for path in _NVIDIA_FILES):
+        text = f"There is an NVIDIA GPU, but PyTorch {torch.__version__} cannot use it. Install a build that can."
+        return Finding("CUDA", Grade.WARNING, text)
+    return Finding("CUDA", Grade.OK, f"none; PyTorch {torch.__version__} will train on the {device.type.upper()}")
+
+
+def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Finding:
+    from fedext.deploy.brief import Task
+    from fedext.deploy.node.data import load_node_data
+
+    if needs is None:
+        return Finding("data", Grade.WARNING, "It is checked against the server's experiment, once that is reached.")
+    try:
+        task = Task.from_json(needs["task"])
+        recipe = task.recipe()
+        recipe.model_builder()  # before the data, which may take long
+        train, test = load_node_data(task, node_config)
+        recipe.client_app([train], [test], "cpu")
+    except SettingError as error:
+        return Finding("data", Grade.FAULT, str(error))
+    source = node_config["data"]
+    origin = f"its share of {task.dataset}, not data of its own" if source == OWN_PARTITION else source
+    return Finding("data", Grade.OK, f"{len(train):,} training and {len(test):,} test examples: {origin}")

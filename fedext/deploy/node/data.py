@@ -1,0 +1,120 @@
+"""The data that a device trains on, as its node config names it."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils.data import TensorDataset
+
+from fedext.core.errors import SettingError
+from fedext.deploy.brief import Task
+from fedext.deploy.bundles import OWN_PARTITION
+from fedext.experiment.options.spec import Spec, is_table
+from fedext.experiment.setup.inputs import load_data
+from fedext.tasks import datasets
+from fedext.tasks.data import REGRESSION
+from fedext.tasks.recoding import recoded
+from fedext.tasks.references import resolve, search_in
+from fedext.tasks.table import read_device_table
+
+TrainAndTest: TypeAlias = tuple[Any, Any]
+
+
+def load_node_data(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
+    if not isinstance(source := node_config.get("data"), str):
+        raise SettingError(f'The node config must say where the data is: data = "PATH", or "{OWN_PARTITION}".')
+    if "code-dir" in node_config:
+        search_in(Path(str(node_config["code-dir"])))
+    if source == OWN_PARTITION:
+        return _own_partition(task, node_config)
+    if (path := Path(source).expanduser()).is_dir():
+        loaded = _read_folder(path, task)
+    elif path.is_file() and is_table(source):
+        loaded = read_device_table(path, task.encoding)
+    elif path.is_file():
+        loaded = _read_npz(path, task)
+    elif ":" in source:
+        loaded = _call(source)
+    else:
+        raise SettingError(f"This device's data, {path.resolve()}, does not exist. Correct data in node.toml.")
+    if not len(loaded[0]):
+        raise SettingError(f"{source} holds no training examples.")
+    for dataset in filter(len, loaded):
+        _refuse_misfit(dataset, task, source)
+    return loaded
+
+
+def _own_partition(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
+    index, folder = node_config.get("partition-id"), node_config.get("data-dir")
+    if is_table(task.dataset) and folder is None:
+        raise SettingError('The experiment is on a table. Give this device its rows, in node.toml: data = "own.csv".')
+    if not isinstance(index, int) or not 0 <= index < task.clients:
+        raise SettingError(
+            f"The experiment has {task.clients} partitions, and this device's partition-id is {index}. Give it data "
+            "of its own, or start a run with more --clients."
+        )
+    data = load_data(Spec(dataset=task.dataset, data_dir=None if folder is None else Path(folder), **task.columns))
+    train, test = datasets.share_out(data, task.partition, task.clients, task.seed)
+    return train[index], test[index]
+
+
+def _read_folder(path: Path, task: Task) -> TrainAndTest:
+    if task.dataset not in datasets.DATASETS or task.dataset == "digits":
+        raise SettingError(f"{path} is a folder, but {task.dataset} is not read from one. Correct data in node.toml.")
+    data = datasets.load(task.dataset, path)
+    if not task.encoding:
+        return data.train, data.test
+    train, test = (recoded(part, data.encoding, task.encoding, path) for part in (data.train, data.test))
+    return train, test
+
+
+def _read_npz(path: Path, task: Task) -> TrainAndTest:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            arrays = dict(file)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
+        raise SettingError(
+            f"{path} is not a .npz file of numbers. Write it with numpy.savez(path, x=x, y=y)."
+        ) from None
+    sets = []
+    for suffix in ("", "_test") if {"x_test", "y_test"} & arrays.keys() else ("",):
+        x, y = arrays.get(f"x{suffix}"), arrays.get(f"y{suffix}")
+        if x is None or y is None or x.ndim < 2 or y.shape != (len(x),):
+            raise SettingError(f"{path} must hold x{suffix} and y{suffix}, with one label for each example.")
+        if x.dtype.kind != "f" or y.dtype.kind not in "iu" or not np.isfinite(x).all():
+            raise SettingError(
+                f"{path}: x{suffix} must be finite floats, scaled as the server's data, and y{suffix} integers."
+            )
+        fits = [size for size in x.shape[1:] if size > 1] == [size for size in task.input_shape if size > 1]
+        inputs = x.reshape(len(x), *task.input_shape) if fits else x
+        sets.append(TensorDataset(torch.from_numpy(inputs.astype(np.float32)), torch.from_numpy(y.astype(np.int64))))
+    return sets[0], sets[1] if len(sets) > 1 else []
+
+
+def _call(reference: str) -> TrainAndTest:
+    try:
+        made = resolve(reference)()
+        train, test = made if isinstance(made, tuple) else (made, [])
+        len(train), len(test)
+    except Exception as error:
+        raise SettingError(
+            f"{reference} gives no data set, or pair of them: {type(error).__name__}: {error}"
+        ) from error
+    return train, test
+
+
+def _refuse_misfit(dataset: Any, task: Task, source: str) -> None:
+    example = dataset[0]
+    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
+        raise SettingError(f"Each example of {source} must be a pair (tensor, label), as in a TensorDataset(x, y).")
+    inputs, label = example
+    if list(inputs.shape) != task.input_shape:
+        raise SettingError(
+            f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {task.input_shape}."
+        )
+    labels = dataset.tensors[1] if type(dataset) is TensorDataset else torch.as_tensor(label)
+    if task.classes != REGRESSION and (labels.min() < 0 or labels.max() >= task.classes):
+        raise SettingError(f"{source} has labels outside 0 to {task.classes - 1}.")

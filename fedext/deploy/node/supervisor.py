@@ -1,0 +1,61 @@
+"""Keeps a device's SuperNode running."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import tomli_w
+
+from fedext.core.errors import RunError, SettingError
+from fedext.deploy import credentials
+from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
+from fedext.deploy.control import flower_version, uses_grpc
+from fedext.deploy.node.checkup import Grade, ask_server
+from fedext.deploy.processes import Child, flower_environment, free_port
+
+_RETRY_SECONDS = 5.0
+
+
+def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
+    """Run until interrupted, or until the server turns the device away for a reason that waiting cannot mend.
+
+    A SuperNode ends by itself in several cases that pass: after a power cut, for one, it is refused for up to a
+    minute, while the SuperLink takes it to be online still.
+    """
+    with bundle.claimed():
+        while True:
+            contact = ask_server(bundle)
+            if contact.is_reached and (faults := [f for f in contact.findings if f.grade is Grade.FAULT]):
+                raise RunError(faults[0].text)
+            if contact.needs:
+                _refuse_absent_data(bundle)
+            if not contact.is_reached:
+                say(f"{contact.findings[0].text} Waiting for it.")
+            with supernode(bundle, say) as child:
+                child.wait(None)
+            say(f"The SuperNode has ended. Starting it again in {_RETRY_SECONDS:g} s.")
+            time.sleep(_RETRY_SECONDS)
+
+
+def _refuse_absent_data(bundle: DeviceBundle) -> None:
+    """Only `fedext deploy check` loads the data: PyTorch would stay in this process's memory for good."""
+    source = str(bundle.node_config.get("data"))
+    if (
+        source != OWN_PARTITION
+        and ":" not in source
+        and not (path := bundle.folder / Path(source).expanduser()).exists()
+    ):
+        raise SettingError(f"This device's data, {path}, does not exist. Correct data in node.toml.")
+
+
+def supernode(bundle: DeviceBundle, say: Callable[[str], object], folder: Path | None = None) -> Child:
+    """Start a SuperNode in `folder`, or else in the bundle's. Paths and modules are looked for from there."""
+    bundle.state.mkdir(mode=0o700, exist_ok=True)
+    settings = bundle.state / "node-config.toml"
+    settings.write_text(tomli_w.dumps({"state-dir": str(bundle.state), **bundle.node_config}), encoding="utf-8")
+    command = [
+        *("flower-supernode", "--superlink", address(bundle.host, bundle.port + uses_grpc(flower_version()))),
+        *("--root-certificates", bundle.authority, "--auth-supernode-private-key", bundle.key),
+        *("--host", credentials.LOOPBACK, "--port", free_port(), "--node-config", settings),
+    ]
+    return Child(command, flower_environment(bundle.state / "flwr"), say, folder or bundle.folder)

@@ -1,0 +1,197 @@
+"""Keeps a SuperLink and one run on it going until that run is complete."""
+
+import json
+import logging
+import re
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from hashlib import sha256
+from importlib import metadata
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
+from typing import Any
+
+import httpx
+import tomli_w
+
+from fedext.core.errors import RunError, SettingError
+from fedext.deploy import credentials
+from fedext.deploy.bundles import ServerBundle, address
+from fedext.deploy.control import Control, flower_version, uses_grpc
+from fedext.deploy.processes import Child, flower_environment, free_port
+from fedext.deploy.server.gateway import gateway
+from fedext.store.files import is_locked
+from fedext.store.folder import EVENTS_FILE
+
+SETTING_ERROR = "Change a setting: "  # how a ServerApp's error says that trying again is no use
+_COMPLETED_FILE = "completed"
+_APP_RAISED = "ServerApp failed with exception: "
+_START_SECONDS = 120.0
+_ASSEMBLY_SECONDS = 60.0
+_POLL_SECONDS = 2.0
+_MAX_CRASHES, _CRASH_WINDOW_SECONDS = 3, 600.0
+_LOG_BYTES = 10 * 2**20
+_DECORATION = re.compile(r"\x1b\[[\d;]*m")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A Flower app with its settings. `needs` tells a device's check what its data must look like."""
+
+    app: Path
+    run_config: Mapping[str, Any]
+    out: Path
+    experiment: str = ""
+    needs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        return sha256((self.experiment or str(self.app.resolve())).encode()).hexdigest()
+
+
+class _Crash(Exception):
+    """The SuperLink or the ServerApp has died, through no fault of the run."""
+
+
+class Server:
+    """The database keeps the nodes' ids, and the app's checkpoint all else. So any crash is met by starting again."""
+
+    def __init__(self, bundle: ServerBundle, job: Job, say: Callable[[str], object]) -> None:
+        self._bundle, self._job, self._say = bundle, job, say
+        self._version = flower_version()
+        self._keys = bundle.device_keys()
+        if not self._keys:
+            raise SettingError(f"{bundle.folder} knows no device. Add some with 'fedext deploy init'.")
+        self._port = free_port()
+        self._address = address(credentials.LOOPBACK, self._port)
+        self._home = bundle.state / "flwr"
+        self._environment = flower_environment(self._home)
+
+    def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
+        """`on_ready` is called whenever a SuperLink has begun to admit devices."""
+        marker = self._job.out / _COMPLETED_FILE
+        if marker.exists() and marker.read_text().strip() == self._job.digest:  # as at each boot from then on
+            self._say(f"The run in {self._job.out} is complete. Extend it, or start another with --out.")
+            return
+        marker.unlink(missing_ok=True)
+        self._serve(on_ready)
+        self._job.out.mkdir(parents=True, exist_ok=True)
+        marker.write_text(self._job.digest + "\n")
+
+    def _serve(self, on_ready: Callable[[], object]) -> None:
+        with self._bundle.claimed(), gateway(self._bundle, self._address, self.describe):
+            self._home.mkdir(exist_ok=True)
+            own = {"address": self._address, "root-certificates": str(self._bundle.authority)}
+            (self._home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": "own", "own": own}}))
+            crashes: list[float] = []
+            while True:
+                try:
+                    return self._attempt(on_ready)
+                except (_Crash, httpx.HTTPError) as crash:
+                    crashes = [
+                        *(at for at in crashes if time.monotonic() - at < _CRASH_WINDOW_SECONDS),
+                        time.monotonic(),
+                    ]
+                    if len(crashes) == _MAX_CRASHES:
+                        raise RunError(f"Flower keeps failing: {crash} Its log is in {self._bundle.state}.") from None
+                    self._say(f"Flower has failed: {crash} Starting it again.")
+
+    def _attempt(self, on_ready: Callable[[], object]) -> None:
+        with self._superlink() as superlink, closing(Control(self._address, self._bundle.authority)) as control:
+            self._wait_until_answering(superlink, control)
+            control.stop_runs()
+            control.admit_only(self._keys)
+            self._say(f"Listening on {address(self._bundle.listen, self._bundle.port)}, with TLS.")
+            on_ready()
+            self._say(f"Waiting up to {_ASSEMBLY_SECONDS:g} s for all {len(self._keys)} devices.")
+            give_up = time.monotonic() + _ASSEMBLY_SECONDS
+            while (absent := self._keys.keys() - control.online()) and time.monotonic() < give_up:
+                self._watch(superlink, control)
+            # A dead SuperLink's ServerApp takes some seconds to follow it.
+            while any(map(is_locked, self._job.out.rglob(EVENTS_FILE))) and time.monotonic() < give_up:
+                self._watch(superlink, control)
+            if absent:
+                self._say(f"Starting without {', '.join(sorted(absent))}, which can join later.")
+            run_id = self._submit()
+            with Child(["flwr", "log", run_id, "--stream"], self._environment, self._relay) as log:
+                while (outcome := control.outcome(run_id)) is None:
+                    self._watch(superlink, control)
+                log.wait(5)
+        _judge(*outcome)
+
+    def _watch(self, superlink: Child, control: Control) -> None:
+        if superlink.wait(_POLL_SECONDS) is not None:
+            raise _Crash("the SuperLink has ended.")
+        try:
+            keys = self._bundle.device_keys()
+        except SettingError:  # one is still being copied, or else is named at the next start
+            return
+        if keys != self._keys:
+            control.admit_only(keys)
+            self._keys = keys
+            self._say(f"The devices are now {', '.join(keys)}.")
+
+    @contextmanager
+    def _superlink(self) -> Iterator[Child]:
+        bundle = self._bundle
+        command = [
+            *("flower-superlink", "--host", credentials.LOOPBACK, "--port", self._port, "--enable-supernode-auth"),
+            *("--ssl-ca-certfile", bundle.authority, "--ssl-certfile", bundle.certificate, "--ssl-keyfile", bundle.key),
+            *("--database", bundle.state / "superlink.db", "--disable-runtime-dependency-installation"),
+        ]
+        if uses_grpc(self._version):
+            command += ["--fleet-api-address", address(bundle.listen, bundle.port + 1)]
+        log = RotatingFileHandler(bundle.state / "superlink.log", maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8")
+
+        def keep(line: str) -> None:
+            if not line.endswith(("200", "200 OK")):  # several polls a second
+                log.handle(logging.makeLogRecord({"msg": _DECORATION.sub("", line)}))
+
+        with closing(log), Child(command, self._environment, keep) as superlink:
+            yield superlink
+
+    def _wait_until_answering(self, superlink: Child, control: Control) -> None:
+        give_up = time.monotonic() + _START_SECONDS
+        while superlink.wait(0.3) is None and time.monotonic() < give_up:
+            try:
+                control.online()
+            except httpx.TransportError:
+                continue
+            return
+        raise _Crash(f"the SuperLink did not start ({_DECORATION.sub('', superlink.last_line)}).")
+
+    def _submit(self) -> int:
+        overrides = self._bundle.state / "run-config.toml"
+        overrides.write_text(tomli_w.dumps(self._job.run_config), encoding="utf-8")
+        command = ["flwr", "run", str(self._job.app.resolve()), "--format", "json", "--run-config", str(overrides)]
+        try:
+            done = subprocess.run(command, env=self._environment, capture_output=True, timeout=_START_SECONDS)
+            answer = json.loads(done.stdout)
+        except (subprocess.TimeoutExpired, ValueError) as error:
+            raise _Crash(f"'flwr run' gave no answer ({type(error).__name__}).") from None
+        if not answer["success"]:
+            raise SettingError(f"Flower refused the app: {' '.join(str(answer['error-message']).split())}")
+        return int(answer["run-id"])
+
+    def _relay(self, line: str) -> None:
+        self._say(re.sub(r"^INFO *: +", "", _DECORATION.sub("", line)))
+
+    def describe(self, fingerprint: str) -> dict[str, Any]:
+        """Answer the check of a device. One whose key is unknown is told no more than that."""
+        is_known = fingerprint in map(credentials.fingerprint, self._keys.values())
+        known = {"flwr": self._version, "fedext": metadata.version("fedext"), "needs": self._job.needs}
+        return {"is_known": is_known} | (known if is_known else {})
+
+
+def _judge(outcome: str, details: str) -> None:
+    if details.startswith(_APP_RAISED + SETTING_ERROR):
+        raise SettingError(details.removeprefix(_APP_RAISED + SETTING_ERROR))
+    if details.startswith(_APP_RAISED):
+        raise RunError(details.removeprefix(_APP_RAISED))
+    if outcome == "stopped":
+        raise RunError("The run was stopped from outside. The same command resumes it.")
+    if outcome != "completed":
+        raise _Crash(f"the ServerApp has ended ({details}).")

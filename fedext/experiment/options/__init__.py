@@ -1,0 +1,1 @@
+"""What can be said of an experiment. Nothing heavy is imported here, so that `--help` is quick."""

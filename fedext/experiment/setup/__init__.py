@@ -1,0 +1,1 @@
+"""From options to a `Launch`: a run that lacks only its Grid."""

@@ -1,0 +1,156 @@
+"""The strategy behind each name of the command line."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.serverapp.strategy import FedAvg, FedProx, Strategy
+
+from fedext.core.errors import SettingError
+from fedext.experiment.options.schedules import schedule_of, scheduled
+from fedext.experiment.options.spec import TRAINING
+from fedext.experiment.options.values import suggestion
+from fedext.strategies import (
+    Adagrad,
+    Adam,
+    AdaptiveFedProx,
+    AsyPFL,
+    Constant,
+    EventStrategy,
+    FedADM,
+    FedAsync,
+    FedBuff,
+    FedCompass,
+    FedOpt,
+    Hinge,
+    Momentum,
+    Polynomial,
+    Resource,
+    TimelyFL,
+    Yogi,
+)
+from fedext.tasks import references
+
+_VALUES = {
+    kind.__name__.lower(): kind for kind in (Momentum, Adagrad, Adam, Yogi, Constant, Hinge, Polynomial, Resource)
+}
+
+# The first two are Flower's own. Its server optimisers are not, as they would step batch-norm statistics.
+_CATALOG: dict[str, tuple[Any, dict[str, Any]]] = {
+    "fedavg": (FedAvg, {}),
+    "fedprox": (FedProx, {"proximal_mu": 0.01}),
+    "fedavgm": (FedOpt, {"server_optimizer": Momentum(beta=0.8)}),
+    "fedadagrad": (FedOpt, {"server_optimizer": Adagrad()}),
+    "fedadam": (FedOpt, {"server_optimizer": Adam(lr=0.03)}),
+    "fedyogi": (FedOpt, {"server_optimizer": Yogi(lr=0.03)}),
+    "adaptive-fedprox": (AdaptiveFedProx, {}),
+    "fedadm": (FedADM, {}),
+    "asypfl": (AsyPFL, {"fraction_evaluate": 1.0}),
+    "fedasync": (FedAsync, {}),
+    "fedbuff": (FedBuff, {}),
+    "timelyfl": (TimelyFL, {}),
+    "compass": (FedCompass, {}),
+    "fedcompass": (FedCompass, {}),
+}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a strategy's arguments may depend on. Without a concurrency, all nodes train."""
+
+    clients: int
+    concurrency: int | None
+    fraction_evaluate: float | None
+    max_seconds: float | None = None
+    on_our_loop: bool = False
+    lr_schedule: str | None = None
+    has_absences: bool = False
+
+
+def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) -> Strategy:
+    """Build what a name or "module:Class" stands for, with `parameters` over its defaults."""
+    (kind, arguments), given = _entry(name), dict(parameters)
+    # The same arithmetic, where Flower's loop cannot serve, or would wait until a full round's nodes are online.
+    if (setting.on_our_loop or setting.has_absences) and kind in (FedAvg, FedProx):
+        mu = given.pop("proximal_mu", arguments.get("proximal_mu"))
+        kind, arguments = (FedOpt, {}) if mu is None else (AdaptiveFedProx, {"mu": mu, "mu_step": 0})
+    elif setting.on_our_loop and not issubclass(kind, EventStrategy):
+        raise SettingError(f"{name} runs in Flower's own loop, which only a simulation or an --app of yours can use.")
+    sampling = {key: value for key, value in _sampling(kind, setting).items() if key in _signature(kind)}
+    if "fraction_train" in given:  # it says how many nodes train, in place of the concurrency
+        sampling = {key: value for key, value in sampling.items() if key not in ("concurrency", "min_train_nodes")}
+    if schedule := schedule_of(setting.lr_schedule):
+        kind = scheduled(kind, schedule)
+    try:
+        strategy: Strategy = _call(kind, arguments | sampling, given)
+    except ValueError as error:
+        raise SettingError(f"The parameters of {name}: {error}") from None
+    return strategy
+
+
+def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
+    return _signature(_entry(name)[0])
+
+
+def is_same(one: str, other: str) -> bool:
+    return one == other or (one in _CATALOG and _CATALOG[one] == _CATALOG.get(other))
+
+
+def _entry(name: str) -> tuple[Any, dict[str, Any]]:
+    if name in _CATALOG:
+        return _CATALOG[name]
+    kind = references.load("--strategy", name)
+    if not (isinstance(kind, type) and issubclass(kind, Strategy)):
+        raise SettingError(f"{name} must be a class that derives from EventStrategy or from a strategy of Flower's.")
+    return kind, {}
+
+
+def _signature(kind: type[Any]) -> dict[str, inspect.Parameter]:
+    """A subclass that takes **kwargs also takes the parameters of its base."""
+    own = dict(inspect.signature(kind).parameters)
+    named = {key: one for key, one in own.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
+    passes_on = any(one.kind is one.VAR_KEYWORD for one in own.values()) and kind.__base__ not in (None, object)
+    return _signature(kind.__mro__[1]) | named if passes_on else named
+
+
+def _sampling(kind: type, setting: Setting) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"budget": setting.max_seconds} if issubclass(kind, FedADM) else {}
+    if setting.fraction_evaluate is not None:
+        arguments["fraction_evaluate"] = setting.fraction_evaluate
+    if issubclass(kind, EventStrategy) and "concurrency" in _signature(kind):
+        return arguments | {"concurrency": setting.concurrency}
+    count = setting.concurrency or setting.clients
+    if issubclass(kind, EventStrategy):
+        return arguments | {"fraction_train": min(1.0, count / setting.clients), "min_train_nodes": count}
+    least = 1 if setting.has_absences else count
+    needed = {"min_train_nodes": least, "min_available_nodes": least, "min_evaluate_nodes": 1}
+    return {"fraction_train": count / setting.clients, "fraction_evaluate": 0.0} | needed | arguments
+
+
+def _call(kind: type[Any], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
+    known = _signature(kind)
+    for key in given.keys() - known.keys():
+        hint = suggestion(key, [*known, *(TRAINING if issubclass(kind, Strategy) else ())])
+        hint = " To make it one, put @dataclass above the class." if key in inspect.get_annotations(kind) else hint
+        raise SettingError(f"{kind.__name__} has no parameter {key}.{hint}")
+    for key, value in given.items():
+        if known[key].annotation in (bool, "bool") and not isinstance(value, bool):
+            raise SettingError(f"{key} must be true or false, without quotes.")
+        if known[key].annotation in (int, float, "int", "float") and type(value) not in (int, float):
+            raise SettingError(f"{key} must be a number, without quotes.")
+    try:
+        return kind(**{**defaults, **{key: _value(value) for key, value in given.items()}})
+    except TypeError as error:
+        raise SettingError(f"{error}.") from None
+
+
+def _value(value: Any) -> Any:
+    """Turn a table such as {type = "Adam", lr = 0.01} into that value."""
+    if isinstance(value, list):
+        return [_value(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if (kind := _VALUES.get(str(value.get("type")).lower())) is None:
+        raise SettingError(f"a table needs a type, one of {', '.join(kind.__name__ for kind in _VALUES.values())}.")
+    return _call(kind, {}, {key.replace("-", "_"): item for key, item in value.items() if key != "type"})

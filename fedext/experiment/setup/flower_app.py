@@ -1,0 +1,128 @@
+"""Loads an existing Flower app, and learns what its ServerApp would start a strategy with."""
+
+import inspect
+import sys
+import tomllib
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from flwr.app import Context, RecordDict
+from flwr.serverapp.strategy import FedAvg, Strategy
+
+from fedext.core.draws import derive_seed
+from fedext.core.errors import FedextError, SettingError
+from fedext.fleet import Fleet
+from fedext.grids.in_process import InProcessHost
+from fedext.grids.seeding import seeded
+from fedext.grids.virtual import VirtualGrid
+from fedext.migration import ServerSetup
+from fedext.strategies import EventStrategy
+from fedext.wire import flower
+from fedext.wire.flower import log
+
+_SHARED = (
+    *("fraction_train", "fraction_evaluate", "min_train_nodes", "min_evaluate_nodes", "min_available_nodes"),
+    *("weighted_by_key", "arrayrecord_key", "configrecord_key", "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"),
+)
+_STARTED_WITH = ("initial_arrays", "num_rounds", "train_config", "evaluate_config", "evaluate_fn")
+
+
+class _Started(BaseException):
+    """Ends the ServerApp where it would begin to train."""
+
+
+def read_app(path: Path) -> tuple[list[str], dict[str, Any]]:
+    """Return the references to an app's ClientApp and ServerApp, and its run config."""
+    file = path if path.name == "pyproject.toml" else path / "pyproject.toml"
+    try:
+        settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))["tool"]["flwr"]["app"]
+        components = [settings["components"][name] for name in ("clientapp", "serverapp")]
+    except (OSError, ValueError) as error:
+        raise SettingError(f"--app must be the folder of a Flower app, but {file} cannot be read: {error}") from None
+    except (KeyError, TypeError):
+        raise SettingError(f"{file} lacks clientapp or serverapp under [tool.flwr.app.components].") from None
+    return components, dict(_flattened(settings.get("config", {})))
+
+
+class FlowerApp:
+    def __init__(self, path: Path) -> None:
+        components, self.run_config = read_app(path)
+        folder = path.resolve().parent if path.is_file() else path.resolve()
+        self.name, self._folder = folder.name, folder
+        sys.path.insert(0, str(folder))
+        self.client_app, self._server_app = (_load(reference) for reference in components)
+        self.code = _checksums(folder, {reference.partition(":")[0].partition(".")[0] for reference in components})
+
+    def setup(self, fleet: Fleet, seed: int) -> ServerSetup:
+        """Run the ServerApp until it starts its strategy. So its own code builds the model and the evaluation."""
+        grid = VirtualGrid(InProcessHost(self.client_app, self.run_config, {}), fleet, seed)
+        context = Context(1, 0, {}, RecordDict(), dict(self.run_config))
+        with ExitStack() as stack:
+            stack.enter_context(flower.server_identity())
+            stack.enter_context(seeded(derive_seed(seed, "first model")))
+            for base in (Strategy, EventStrategy):
+                stack.enter_context(patch.object(base, "start", _interrupting(base.start)))
+            try:
+                if server_fn := flower.server_fn_of(self._server_app):
+                    return ServerSetup.from_legacy(server_fn(context), grid)
+                self._server_app(grid, context)
+            except _Started as started:
+                return _setup_of(started.args[0])
+            except FedextError:
+                raise
+            except Exception as error:
+                lacks_file = isinstance(error, FileNotFoundError)
+                hint = f". Its paths may be relative: run it from {self._folder}." if lacks_file else ""
+                raise SettingError(f"The app's ServerApp failed: {type(error).__name__}: {error}{hint}") from error
+        raise SettingError("The app's ServerApp never called a strategy's start(), so its first model is unknown.")
+
+
+def _interrupting(start: Any) -> Any:
+    def interrupt(*arguments: Any, **keywords: Any) -> None:
+        bound = inspect.signature(start).bind(*arguments, **keywords)
+        bound.apply_defaults()
+        raise _Started(bound.arguments)
+
+    return interrupt
+
+
+def _setup_of(arguments: Mapping[str, Any]) -> ServerSetup:
+    strategy = arguments["self"]
+    if type(strategy) is not FedAvg and not type(strategy).__module__.startswith("fedext."):
+        log.warning(
+            "The app's own %s is not among those compared, and none of its logic runs.", type(strategy).__name__
+        )
+    strategy = getattr(strategy, "strategy", strategy)
+    shared = {name: getattr(strategy, name, None) for name in _SHARED}
+    for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
+        if getattr(shared[name], "__module__", "").startswith("flwr."):  # each strategy has a default of its own
+            del shared[name]
+    return ServerSetup(shared, {name: arguments[name] for name in _STARTED_WITH})
+
+
+def _checksums(folder: Path, packages: set[str]) -> list[int]:
+    """Cover the modules in the app's folder itself, and the packages of its components."""
+    files = [*folder.glob("*.py"), *(file for package in packages for file in (folder / package).rglob("*.py"))]
+    return [zlib.crc32(file.read_bytes()) for file in sorted(files)]
+
+
+def _load(reference: str) -> Any:
+    try:
+        module, attribute = reference.split(":")
+        return attrgetter(attribute)(import_module(module))
+    except Exception as error:
+        raise SettingError(f"Cannot load {reference}: {type(error).__name__}: {error}") from error
+
+
+def _flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

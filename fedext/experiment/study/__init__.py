@@ -1,0 +1,1 @@
+"""Many runs together: sweeps, tuning, and going on after an interruption."""

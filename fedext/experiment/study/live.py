@@ -1,0 +1,43 @@
+"""The callbacks behind `--tensorboard` and `--on-event`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from fedext.core.errors import SettingError
+from fedext.experiment.options.spec import Spec
+from fedext.report.live import TensorBoard
+from fedext.runtime.settings import EventCallback
+from fedext.tasks import references
+
+
+def check(spec: Spec) -> None:
+    if spec.tensorboard and not find_spec("tensorboard"):
+        raise SettingError("--tensorboard needs TensorBoard: pip install tensorboard.")
+    if spec.on_event and not callable(references.load("--on-event", spec.on_event)):
+        raise SettingError(f"--on-event {spec.on_event} must be a function that takes a run's name.")
+
+
+def name_of(run: Path) -> str:
+    """Name a run by its folder and the one above, which tells a study's conditions apart."""
+    return f"{run.resolve().parent.name}/{run.name}"
+
+
+@contextmanager
+def following(spec: Spec, run: Path, *others: EventCallback) -> Iterator[EventCallback]:
+    """Yield one callback for all who follow the run in this folder."""
+    name = name_of(run)
+    with ExitStack() as stack:
+        made = [TensorBoard(spec.tensorboard / name)] if spec.tensorboard else []
+        made += [references.load("--on-event", spec.on_event)(name)] if spec.on_event else []
+        own: list[Any] = [stack.enter_context(one) if isinstance(one, AbstractContextManager) else one for one in made]
+        if not all(map(callable, own)):
+            raise SettingError(f"--on-event {spec.on_event} must return, or yield, a function that takes an event.")
+
+        def on_event(event: Mapping[str, Any]) -> None:
+            for callback in (*others, *own):
+                callback(event)
+
+        yield on_event

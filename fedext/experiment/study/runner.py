@@ -1,0 +1,170 @@
+"""Tunes and then runs every strategy of a comparison, each into a folder of its own."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from fedext.core.errors import SettingError
+from fedext.experiment.options.file import write_experiment
+from fedext.experiment.options.spec import TRAINING, Spec
+from fedext.experiment.setup.app_trial import AppTrial
+from fedext.experiment.setup.candidates import Candidate, conditions, folder_names
+from fedext.experiment.setup.flower_app import FlowerApp
+from fedext.experiment.study import earlier, live
+from fedext.experiment.study.plans import AnyTrial, Chain, Plan, carry_out
+from fedext.experiment.study.tuning import Scores, Tuning, measure
+from fedext.grids.local_ray import cluster_cpus, local_ray
+from fedext.report.summary import write_csv
+from fedext.runs import label
+from fedext.runs.formats import format_setting
+from fedext.runtime.settings import EventCallback
+from fedext.tasks import references
+
+if TYPE_CHECKING:
+    from fedext.experiment.setup.data_trial import Trial
+    from fedext.tasks.data import Data
+
+TUNING_FILE, BEST_FILE = "tuning.csv", "best.toml"
+
+
+class Audience(Protocol):
+    def watch(self, name: str, rounds: int | None, seconds: float | None) -> AbstractContextManager[EventCallback]:
+        """Follow a run."""
+
+    def tuned(self, name: str, done: int, total: int, best: str) -> None:
+        """Hear that a strategy has tried another setting."""
+
+
+def prepare(spec: Spec) -> dict[str, "Comparison"]:
+    """Return each comparison by its subfolder. Every fault in the settings and the data is found here."""
+    if spec.code_dir:
+        references.search_in(spec.code_dir)
+    live.check(spec)
+    if spec.app is not None:
+        app = FlowerApp(spec.app)
+        return {
+            name: Comparison(one, [AppTrial(one, app, seed) for seed in one.seeds], [])
+            for name, one in conditions(spec).items()
+        }
+    from fedext.experiment.setup.inputs import (  # it loads PyTorch, which an app may not have
+        load_data,
+        warn_of_few_tests,
+    )
+
+    specs = conditions(spec)
+    by_dataset = {one.dataset: one for one in specs.values()}
+    data = {dataset: load_data(one) for dataset, one in by_dataset.items()}
+    comparisons = {name: _comparison_on(data[one.dataset], one) for name, one in specs.items()}
+    for dataset, one in by_dataset.items():
+        warn_of_few_tests(one, data[dataset])
+    return comparisons
+
+
+def _comparison_on(data: "Data", spec: Spec) -> "Comparison":
+    from fedext.experiment.setup.data_trial import Trial
+    from fedext.experiment.setup.inputs import can_stop_at_target
+
+    trials = [Trial(spec, data, seed) for seed in spec.seeds]
+    first = trials[0]
+    if all(len(own) == 1 for own in first.candidates.values()):
+        return Comparison(spec, trials, [])
+    if spec.rounds:
+        raise SettingError("The settings of a sweep differ in how long a round takes: give max-seconds, not rounds.")
+    tuning = dataclasses.replace(first.spec, stop_at_target=can_stop_at_target(first.spec), resume=False)
+    validation = data.for_tuning()
+    return Comparison(spec, trials, [Trial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds])
+
+
+class Comparison:
+    """Strategies on one task and one kind of fleet. `tuning_trials` hold validation data in the test set's place."""
+
+    def __init__(self, spec: Spec, trials: Sequence[AnyTrial], tuning_trials: Sequence["Trial"]) -> None:
+        self.first, self._spec = trials[0], spec
+        self._trials, self._tuning_trials = trials, tuning_trials
+        self.is_tuned = bool(tuning_trials)
+        self._stems = dict(zip(self._spec.strategies, folder_names(self._spec.strategies), strict=True))
+
+    def run(self, out: Path, audience: Audience) -> list[Path]:
+        """Return the folders of the runs."""
+        spec, trials = self._spec, [*self._trials, *self._tuning_trials]
+        with local_ray(spec.workers, spec.ray_address) if spec.workers or spec.ray_address else nullcontext():
+            workers = spec.workers or (cluster_cpus() if spec.ray_address else 0)
+            runs = len(self._trials) * len(spec.strategies)
+            is_spread = spec.app is None and workers > 1 and (workers <= runs or bool(self._tuning_trials))
+            for trial in trials:
+                trial.spec = dataclasses.replace(trial.spec, workers=0 if is_spread else workers)
+            watch = partial(self._watch, audience)
+            if is_spread:
+                from fedext.experiment.study.spread import Spread
+
+                with closing(Spread(trials, workers, watch)) as spread:
+                    self._tune_and_run(out, audience, spread.drive)
+            else:
+                self._tune_and_run(out, audience, partial(_drive_in_turn, trials, watch))
+        return [self._folder(out, name, trial.seed) for trial in self._trials for name in spec.strategies]
+
+    def _tune_and_run(self, out: Path, audience: Audience, drive: Callable[[Iterable[Chain]], None]) -> None:
+        positions = dict(enumerate(self._tuning_trials, start=len(self._trials)))
+        sweeps = {name: Tuning(own, positions) for name, own in self.first.candidates.items() if len(own) > 1}
+
+        def tell(done: int, best: Candidate) -> None:
+            audience.tuned(best.name, done, best.tried, format_setting(best.chosen))
+
+        scores = Scores(out)
+        label.write_encoding(out, self.first.encoding)
+        drive([sweep.chain(scores, tell) for sweep in sweeps.values()])
+        chosen = [sweeps[name].best if name in sweeps else own[0] for name, own in self.first.candidates.items()]
+        if sweeps:
+            write_csv([line for sweep in sweeps.values() for line in sweep.lines()], out / TUNING_FILE)
+            write_experiment(self._settled(chosen), out / BEST_FILE)
+        drive([self._chain(position, chosen, out) for position in range(len(self._trials))])
+
+    def _chain(self, position: int, chosen: Sequence[Candidate], out: Path) -> Chain:
+        """Give each strategy the same simulated time: with a number of rounds, the time that the first one took."""
+        trial = self._trials[position]
+        rounds, seconds = trial.rounds, trial.max_seconds
+        for group in (chosen[:1], chosen[1:]) if rounds else (chosen,):
+            folders = [(one, self._folder(out, one.name, trial.seed)) for one in group]
+            plans = [Plan(position, earlier.as_begun(one, folder), rounds, seconds, folder) for one, folder in folders]
+            done = [earlier.seconds_if_done(trial, plan) if trial.spec.resume else None for plan in plans]
+            made = yield [plan for plan, length in zip(plans, done, strict=True) if length is None]
+            if rounds and (length := next(iter(made or done), None)):
+                rounds, seconds = None, length
+
+    def _settled(self, chosen: Sequence[Candidate]) -> Spec:
+        """Return the experiment with each strategy at its best setting."""
+        tables = {candidate.name: candidate.as_table() for candidate in chosen}
+        unset: dict[str, Any] = dict.fromkeys(TRAINING)
+        return dataclasses.replace(self._spec, **unset, tuning_seeds=(), lists={}, parameters=tables)
+
+    def _folder(self, out: Path, strategy: str, seed: int) -> Path:
+        return out / f"{self._stems[strategy]}-seed{seed}"
+
+    @contextmanager
+    def _watch(self, audience: Audience, plan: Plan) -> Iterator[EventCallback]:
+        assert plan.folder is not None
+        seed = f", seed {self._trials[plan.trial].seed}" if len(self._trials) > 1 else ""
+        with (
+            audience.watch(plan.candidate.name + seed, plan.rounds, plan.seconds) as shown,
+            live.following(self._spec, plan.folder, shown) as on_event,
+        ):
+            yield on_event
+
+
+def _drive_in_turn(
+    trials: Sequence[AnyTrial], watch: Callable[[Plan], AbstractContextManager[EventCallback]], chains: Iterable[Chain]
+) -> None:
+    def outcome_of(plan: Plan) -> object:
+        if plan.folder is None:
+            return measure(trials[plan.trial], plan)
+        with watch(plan) as on_event:
+            return carry_out(trials[plan.trial], plan, plan.folder, on_event)
+
+    for chain in chains:
+        with suppress(StopIteration):
+            plans = next(chain)
+            while True:
+                plans = chain.send([outcome_of(plan) for plan in plans])

@@ -1,0 +1,294 @@
+"""What happened in a run, read from its folder."""
+
+import math
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedext.core.errors import SettingError
+from fedext.core.target import PERSONAL, main_metric
+from fedext.runs import label
+from fedext.runs.label import Label
+from fedext.runs.tally import Score, Spent, Tally
+from fedext.runtime.clock import RESTARTED
+from fedext.store.files import is_locked, read_json
+from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
+
+SUPERSEDED = "superseded"  # where a study keeps the runs that it no longer counts
+
+
+class Activity(Enum):
+    WORKING = "working"
+    WASTED = "work lost"
+    OFFLINE = "offline"
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+    activity: Activity
+
+
+class Finished(NamedTuple):
+    """A task that its node answered, in time or not."""
+
+    seconds: float
+    compute_seconds: float | None
+    steps: float | None
+    examples: float | None
+    costs: Mapping[str, float]
+
+    @property
+    def computing(self) -> float:
+        """Return the seconds of it that went into computing: all of them, if the node did not say."""
+        return min(self.compute_seconds or self.seconds, self.seconds)
+
+
+@dataclass
+class History:
+    """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
+
+    `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
+    latest did. With `gone_since` and `working_since`, that is as of the end of the log.
+    """
+
+    folder: Path
+    label: Label
+    settings: Mapping[str, Any]
+    libraries: Mapping[str, str]
+    scores: dict[str, list[Score]] = field(default_factory=dict)
+    client_scores: dict[str, list[Score]] = field(default_factory=dict)
+    tally: Tally = field(default_factory=Tally)
+    spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
+    staleness: list[int] = field(default_factory=list)
+    spent_by_version: dict[int, Spent] = field(default_factory=lambda: {0: Spent(0.0, 0, 0)})
+    federated: Mapping[str, Any] = field(default_factory=dict)
+    by_node: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    names: dict[int, str] = field(default_factory=dict)
+    finished: dict[int, list[Finished]] = field(default_factory=dict)
+    lost: Counter[int] = field(default_factory=Counter)
+    failing: dict[int, str] = field(default_factory=dict)
+    gone_since: dict[int, float] = field(default_factory=dict)
+    working_since: dict[int, float] = field(default_factory=dict)
+    versions: int = 0
+    failures: int = 0
+    dropped: int = 0
+    bytes_down: int = 0
+    bytes_up: int = 0
+    seconds: float = 0.0
+    stop_reason: str = "unfinished"
+
+    @property
+    def seed(self) -> int | None:
+        return self.settings.get("seed")
+
+    @property
+    def is_simulated(self) -> bool:
+        return bool(self.settings["clock"] == "virtual")
+
+    @property
+    def is_running(self) -> bool:
+        return self.stop_reason == "running"
+
+    @property
+    def has_ended(self) -> bool:
+        return self.stop_reason not in ("running", "unfinished")
+
+    @property
+    def is_complete(self) -> bool:
+        """Say whether it came to an end of its own: a limit, the target, or any reason of its strategy's."""
+        return self.has_ended and self.stop_reason not in ("interrupted", "error")
+
+    def name_of(self, node: int) -> str:
+        return self.names.get(node, str(node))
+
+    def nodes_in_order(self) -> list[int]:
+        """Sort by name, with pi-2 before pi-10."""
+        return sorted(self.spans, key=lambda node: re.sub(r"\d+", lambda n: n[0].zfill(20), self.name_of(node)))
+
+    @property
+    def metric(self) -> str | None:
+        if self.label.target:
+            return self.label.target.metric
+        return self.label.metric or main_metric(self._metrics())
+
+    def _metrics(self) -> list[str]:
+        return [*self.scores, *(name for name in self.client_scores if name.startswith(PERSONAL) or not self.scores)]
+
+    def scores_of(self, metric: str | None) -> list[Score]:
+        """A node without a model of its own uses the shared one, so that one's score is its personal score."""
+        name = metric or ""
+        own = self.scores.get(name) or self.client_scores.get(name)
+        return own or self.client_scores.get(name.removeprefix(PERSONAL), [])
+
+    @property
+    def curves(self) -> dict[str, list[tuple[float, float]]]:
+        """Return (time of the version, value) for each metric."""
+        found = {name: self.scores_of(name) for name in (*self._metrics(), self.metric) if name}
+        return {name: [(score.seconds, score.value) for score in scores] for name, scores in found.items() if scores}
+
+    @property
+    def at_target(self) -> Score | None:
+        if (target := self.label.target) is None:
+            return None
+        return next((score for score in self.scores_of(target.metric) if target.is_met(score.value)), None)
+
+    @property
+    def time_to_target(self) -> float | None:
+        return reached.seconds if (reached := self.at_target) else None
+
+    @property
+    def soonest_time_to_target(self) -> float | None:
+        """Return the time of the version after the last one seen to miss: it may have met the target unseen."""
+        if (reached := self.at_target) is None:
+            return None
+        missed = (score.version for score in self.scores_of(self.metric) if score.version < reached.version)
+        return self.spent_by_version.get(max(missed, default=-1) + 1, reached).seconds
+
+    def final(self, metric: str | None) -> float | None:
+        scores = self.scores_of(metric)
+        return scores[-1].value if scores and not math.isnan(scores[-1].value) else None
+
+    @property
+    def participation(self) -> float | None:
+        """Return the share of the versions that hold a node's update, as a mean over the nodes."""
+        chances = self.tally.aggregations * len(self.spans)
+        return self.tally.versions_with.total() / chances if chances else None
+
+
+def find_runs(folders: Iterable[Path]) -> list[Path]:
+    """Expand folders that hold several runs, in the order in which those began."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        files = [folder / RUN_FILE] if (folder / RUN_FILE).exists() else list(folder.glob(f"*/{RUN_FILE}"))
+        files = [file for file in files if file.parent != folder / SUPERSEDED]
+        if not files:
+            raise SettingError(f"There is no run in {folder}: neither it nor a folder in it holds {RUN_FILE}.")
+        for file in sorted(files, key=lambda file: (file.stat().st_mtime_ns, file)):
+            found.setdefault(file.parent.resolve(), file.parent)
+    return list(found.values())
+
+
+def read_history(folder: Path) -> History:
+    try:
+        header = read_json(folder / RUN_FILE, FORMAT_VERSION)
+        history = History(folder, label.read(folder, header["settings"]), header["settings"], header["versions"])
+        history.names.update(enumerate(history.label.sites))
+        reader = _Reader(history)
+        for event in read_events(folder):
+            reader.read(event)
+        if not history.has_ended and is_locked(folder / EVENTS_FILE):
+            history.stop_reason = "running"
+            if history.settings["clock"] == "real":  # the log says nothing while the run waits
+                history.seconds += max(0.0, time.time() - (folder / EVENTS_FILE).stat().st_mtime)
+        reader.finish()
+    except OSError as error:
+        raise SettingError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    except (KeyError, TypeError, AttributeError) as error:
+        raise SettingError(f"The run in {folder} is damaged: {type(error).__name__} {error}.") from None
+    return history
+
+
+class _Reader:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._tasks: dict[int, tuple[int, int]] = {}  # task -> node, position among its spans
+        self._open: set[int] = set()
+        self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
+
+    def read(self, event: Mapping[str, Any]) -> None:
+        history, time = self._history, event["time"]
+        history.seconds = time
+        match event["kind"]:
+            case "start":
+                history.spans.update({node: [] for node in event["nodes"]})
+                history.names |= {int(node): name for node, name in event.get("names", {}).items()}
+            case "dispatch":
+                history.bytes_down += event["bytes"]
+                spans = history.spans[event["node"]]
+                self._tasks[event["task"]] = (event["node"], len(spans))
+                self._open.add(event["task"])
+                self._dispatches[event["node"]] = event
+                spans.append(Span(time, time, Activity.WORKING))
+                history.tally.add_task(event)
+            case "arrival":
+                history.bytes_up += event["bytes"]
+                self._change(event["task"], end=time)
+                self._note_end(event)
+            case "failure" | "reject" | "late":
+                history.bytes_up += event["bytes"]
+                history.failures += event["kind"] != "late"
+                self._change(event["task"], end=time, activity=Activity.WASTED)
+                self._note_end(event)
+            case "drop":
+                history.dropped += 1
+                self._change(event["task"], activity=Activity.WASTED)
+            case "aggregate":
+                history.versions = event["version"]
+                history.staleness += event["staleness"]
+                history.tally.add_version(event)
+                history.spent_by_version[event["version"]] = self._spent()
+            case "evaluate":
+                self._extend(history.scores, event)
+            case "federated_evaluate":
+                history.federated, history.by_node = event["metrics"] or {}, event["by_node"]
+                self._extend(history.client_scores, event)
+            case "leave":
+                history.gone_since[event["node"]] = time
+            case "join":
+                history.names |= {event["node"]: event["name"]} if "name" in event else {}
+                left_at = history.gone_since.pop(event["node"], 0.0)
+                history.spans[event["node"]].append(Span(left_at, time, Activity.OFFLINE))
+            case "end":
+                history.stop_reason = event["reason"]
+
+    def finish(self) -> None:
+        end = self._history.seconds
+        self._history.working_since = {node: event["time"] for node, event in self._dispatches.items()}
+        for task in list(self._open):
+            self._change(task, end=end)
+        for node, left_at in self._history.gone_since.items():
+            self._history.spans[node].append(Span(left_at, end, Activity.OFFLINE))
+
+    def _note_end(self, event: Mapping[str, Any]) -> None:
+        history, node = self._history, event["node"]
+        if event.get("reason") in ("timeout", "deadline") or (sent := self._dispatches.pop(node, None)) is None:
+            return  # the node is still at it
+        if event["kind"] == "arrival" or "steps" in event:
+            reported = (_if_positive(event.get(name)) for name in ("compute_seconds", "steps", "examples"))
+            compute, steps, examples = reported
+            seconds = event["time"] - sent["time"] - event.get("queued", 0)
+            task = Finished(seconds, compute, steps or sent["steps"], examples, sent.get("costs", {}))
+            history.finished.setdefault(node, []).append(task)
+            if not sent.get("note", {}).get("probe"):
+                history.failing.pop(node, None)
+        elif node not in history.gone_since and event.get("detail") != RESTARTED:
+            history.lost[node] += 1
+            if event.get("reason") != "offline":
+                history.failing[node] = event.get("detail", "no reply came")
+
+    def _spent(self) -> Spent:
+        history = self._history
+        return Spent(history.seconds, len(history.staleness), history.bytes_down + history.bytes_up)
+
+    def _extend(self, scores: dict[str, list[Score]], event: Mapping[str, Any]) -> None:
+        version = event["version"]
+        cost = self._history.spent_by_version.get(version) or self._spent()
+        for name, value in (event["metrics"] or {}).items():
+            if not isinstance(value, list):
+                scores.setdefault(name, []).append(Score(*cost, version, math.nan if value is None else value))
+
+    def _change(self, task: int, **changes: Any) -> None:
+        self._open.discard(task)
+        node, position = self._tasks[task]
+        spans = self._history.spans[node]
+        spans[position] = spans[position]._replace(**changes)
+
+
+def _if_positive(reported: object) -> float | None:
+    return reported if isinstance(reported, int | float) and reported > 0 else None

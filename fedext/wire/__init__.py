@@ -1,0 +1,1 @@
+"""What travels between server and node: Flower's records, its private calls, and the layout of a NumPyClient."""

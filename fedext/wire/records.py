@@ -1,0 +1,159 @@
+"""Between Flower's records and NumPy arrays."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+
+from fedext.core.arrays import Arrays, Tensor
+from fedext.wire.flower import entries, record_like, shallow_copy
+
+_NUMPY = "numpy.ndarray"
+_NO_ARRAYS, _NO_METRICS, _NO_CONTENT = ArrayRecord(), MetricRecord(), RecordDict()
+_NPY_1_0 = b"\x93NUMPY\x01\x00"
+
+
+# RecordDict's views of the same names are reference cycles: each would keep a model until the collector runs.
+# And isinstance is slow on these abstract classes.
+def array_records(content: RecordDict) -> dict[str, ArrayRecord]:
+    return {name: record for name, record in entries(content).items() if ArrayRecord in type(record).__mro__}
+
+
+def metric_records(content: RecordDict) -> dict[str, MetricRecord]:
+    return {name: record for name, record in entries(content).items() if MetricRecord in type(record).__mro__}
+
+
+def config_records(content: RecordDict) -> dict[str, ConfigRecord]:
+    return {name: record for name, record in entries(content).items() if ConfigRecord in type(record).__mro__}
+
+
+def model_of(request: Message) -> tuple[str, ArrayRecord]:
+    """Return the name and the arrays of a request's first ArrayRecord, which is its model."""
+    return next(iter(array_records(request.content).items()))
+
+
+def decode(record: ArrayRecord) -> dict[str, Tensor]:
+    """Return read-only arrays that share the record's memory."""
+    return {name: _view(array) for name, array in entries(record).items()}
+
+
+def encode(arrays: Arrays) -> ArrayRecord:
+    """Give what `Array(ndarray)` does. For small arrays, most of its time goes into the header."""
+    encoded = {}
+    for name, array in arrays.items():
+        blank, values = _blank(array.dtype, array.shape), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        encoded[name] = shallow_copy(blank, data=b"".join((blank.data, values.data)))
+    return record_like(_NO_ARRAYS, encoded)
+
+
+def described(array: Array) -> Array:
+    """Fill in the dtype and shape that a NumPyClient's arrays lack. Damaged ones are left for the reply checks."""
+    with suppress(Exception):
+        view = _view(array)
+        return Array(str(view.dtype), view.shape, array.stype, array.data)
+    return array
+
+
+def payload_bytes(content: RecordDict) -> int:
+    """Count the bytes of the arrays' values, without names and headers."""
+    arrays = (array for record in array_records(content).values() for array in entries(record).values())
+    return sum(len(array.data) - _header_length(array) for array in arrays)
+
+
+def detach(content: RecordDict) -> RecordDict:
+    """Copy records, so that neither end sees what the other changes. Array bytes are immutable, and shared."""
+    return record_like(content, {name: detach_record(record) for name, record in entries(content).items()})
+
+
+def detach_record(record: Any) -> Any:
+    copied = entries(record).copy()
+    for key, value in copied.items():
+        if type(value) is Array:
+            copied[key] = shallow_copy(value)
+        elif isinstance(value, list):
+            copied[key] = value.copy()
+    return record_like(record, copied)
+
+
+def metric_record(checked: Mapping[str, Any]) -> MetricRecord:
+    """Make a record of numbers that have been in one, or are known to fit."""
+    return record_like(_NO_METRICS, dict(checked))
+
+
+def content_of(named: dict[str, Any]) -> RecordDict:
+    return record_like(_NO_CONTENT, named)
+
+
+def config_of(content: RecordDict) -> dict[str, Any]:
+    """Merge a message's ConfigRecords, whatever their names."""
+    return {key: value for record in config_records(content).values() for key, value in entries(record).items()}
+
+
+def metrics_of(content: RecordDict) -> dict[str, Any]:
+    """Merge a message's MetricRecords, whatever their names."""
+    return {key: value for record in metric_records(content).values() for key, value in entries(record).items()}
+
+
+def mean_metrics(contents: Sequence[RecordDict], weighted_by_key: str) -> MetricRecord:
+    """Average each metric over the replies that have it. Unlike Flower's, this allows them to differ."""
+    terms: dict[str, list[tuple[float, Any]]] = {}
+    for metrics in map(metrics_of, contents):
+        weight = metrics.pop(weighted_by_key)
+        for key, value in metrics.items():
+            if weight > 0:
+                terms.setdefault(key, []).append((weight, value))
+    mean = MetricRecord()
+    for key, pairs in terms.items():
+        weights, values = zip(*pairs, strict=True)
+        if len({len(value) if isinstance(value, list) else None for value in values}) == 1:
+            shares = np.array(weights) / sum(weights)
+            mean[key] = np.sum(np.array(values, dtype=float).T * shares, axis=-1).tolist()
+    return mean
+
+
+def view_of(data: bytes) -> Tensor:
+    """Read a .npy file's bytes without copying them."""
+    if not (offset := _npy_header_length(data)):
+        array: Tensor = np.load(io.BytesIO(data), allow_pickle=False)
+        return array
+    shape, fortran_order, dtype = _parse_header(data[len(_NPY_1_0) : offset])
+    return np.frombuffer(data, dtype, math.prod(shape), offset).reshape(shape, order="F" if fortran_order else "C")
+
+
+def bytes_behind(array: Tensor | np.generic) -> bytes | None:
+    """Return what `view_of` made this array from, if it did."""
+    data = getattr(array.base, "base", None)
+    if isinstance(data, bytes) and _npy_header_length(data):
+        return data if view_of(data).__array_interface__ == array.__array_interface__ else None
+    return None
+
+
+def _view(array: Array) -> Tensor:
+    return view_of(array.data) if _header_length(array) else array.numpy()
+
+
+def _header_length(array: Array) -> int:
+    return _npy_header_length(array.data) if array.stype == _NUMPY else 0
+
+
+def _npy_header_length(data: bytes) -> int:
+    return min(10 + int.from_bytes(data[8:10], "little"), len(data)) if data.startswith(_NPY_1_0) else 0
+
+
+@lru_cache(maxsize=4096)
+def _blank(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """Return an Array that has its header, and no values yet."""
+    header = io.BytesIO()
+    fields = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return Array(str(dtype), shape, _NUMPY, header.getvalue())
+
+
+@lru_cache(maxsize=4096)
+def _parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    return np.lib.format.read_array_header_1_0(io.BytesIO(header))
