@@ -19,7 +19,7 @@ from fedext.core.errors import RunError, SettingError
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EvaluateFn, MetricsAggregator
 from fedext.strategies import EventStrategy
-from fedext.wire import legacy, records
+from fedext.wire import flower, legacy, records
 
 _LEGACY_HOOKS = (
     "initialize_parameters",
@@ -149,7 +149,7 @@ def _ask_a_client(grid: Grid) -> ArrayRecord:
     requests = [Message(content, node, "get_parameters") for node in nodes[:1]]
     for reply in grid.send_and_receive(requests, timeout=_FIRST_NODE_SECONDS):
         if reply.has_error():
-            raise RunError(f"A client could not give the first model: {reply.error.reason}")
+            raise RunError(f"A client could not give the first model: {flower.reason_of(reply)}")
         (arrays,) = records.array_records(reply.content).values()
         if "0" in arrays:
             return ArrayRecord(arrays.to_numpy_ndarrays())

@@ -1,8 +1,7 @@
 """`simulate`: wires a strategy, a ClientApp and a fleet together."""
 
-import dataclasses
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.core.target import Target
 from fedext.fleet import Fleet
-from fedext.grids.host import Host
 from fedext.grids.in_process import InProcessHost, NodeConfig
+from fedext.grids.jobs import Host, TakesParts
 from fedext.grids.local_ray import local_ray
 from fedext.grids.rounds import RoundsGrid
 from fedext.grids.seeding import seeded
@@ -51,6 +50,7 @@ def simulate(
     evaluate_every: int = 1,
     evaluate_gap: float = 0.0,
     evaluate_last: bool = False,
+    max_federated_evaluations: int | None = None,
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     checkpoint_seconds: float | None = None,
@@ -75,23 +75,8 @@ def simulate(
 
     The other arguments are those of `EventStrategy.start`. Give `num_rounds`, `max_seconds` or both.
     """
-    settings = RunSettings(
-        initial_arrays=initial_arrays,
-        num_rounds=num_rounds,
-        timeout=timeout,
-        train_config=train_config,
-        evaluate_config=evaluate_config,
-        evaluate_fn=evaluate_fn and _shielded(evaluate_fn, seed),
-        max_seconds=max_seconds,
-        target=target,
-        evaluate_every=evaluate_every,
-        evaluate_gap=evaluate_gap,
-        evaluate_last=evaluate_last,
-        out=out,
-        resume=resume,
-        checkpoint_seconds=checkpoint_seconds,
-        on_event=on_event,
-    )
+    evaluate_fn = evaluate_fn and _shielded(evaluate_fn, seed)
+    settings = RunSettings.among(locals())
     if not isinstance(strategy, Strategy):
         raise SettingError(
             f"strategy must be an object such as FedBuff() or flwr.serverapp.strategy.FedAvg(), not {strategy!r}."
@@ -108,16 +93,17 @@ def simulate(
     if out is not None and not resume:
         refuse_taken(Path(out))
 
+    parts = getattr(strategy, "client_parts", ())
     with (
         limited_threads(threads),
+        client_app.following(parts) if parts and isinstance(client_app, TakesParts) else nullcontext(),
         _host(client_app, run_config or {}, node_config or {}, workers, threads) as host,
         flower.server_identity(),
         seeded(derive_seed(seed, "server")),
     ):
         if not isinstance(strategy, EventStrategy):
             return RoundsGrid(host, fleet, seed, strategy, settings).drive()
-        arguments = {field.name: getattr(settings, field.name) for field in dataclasses.fields(settings)}
-        return strategy.start(VirtualGrid(host, fleet, seed), **arguments)
+        return strategy.start(VirtualGrid(host, fleet, seed), **settings.keywords_for(strategy.start))
 
 
 @contextmanager

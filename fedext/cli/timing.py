@@ -42,7 +42,7 @@ def register(commands: Commands) -> None:
 def timing(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
     from fedext.experiment.setup.catalog import Setting, make_strategy
-    from fedext.experiment.setup.fleets import make_fleet
+    from fedext.experiment.setup.trial import make_fleet
     from fedext.runs.formats import format_bytes, format_seconds
     from fedext.strategies import EventStrategy
     from fedext.timing import simulate_timing

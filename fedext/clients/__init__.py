@@ -4,17 +4,29 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fedext.clients.durable import DurableState
     from fedext.clients.latency import LatencyClient, LatencyMod
-    from fedext.clients.mods import repeatable_mod
+    from fedext.clients.mods import DurableState, repeatable_mod
     from fedext.clients.torch_client import TorchClient
     from fedext.clients.trainer import load_personal, train
+    from fedext.clients.training import Part, Training
 
-__all__ = ["DurableState", "LatencyClient", "LatencyMod", "TorchClient", "load_personal", "repeatable_mod", "train"]
+__all__ = [
+    "DurableState",
+    "LatencyClient",
+    "LatencyMod",
+    "Part",
+    "TorchClient",
+    "Training",
+    "load_personal",
+    "repeatable_mod",
+    "train",
+]
 
 # Loaded on first use, so that only those who use PyTorch need it.
 _MODULES = {
-    "DurableState": "durable",
+    "DurableState": "mods",
+    "Part": "training",
+    "Training": "training",
     "LatencyClient": "latency",
     "LatencyMod": "latency",
     "TorchClient": "torch_client",

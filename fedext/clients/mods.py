@@ -1,15 +1,25 @@
-"""A mod that makes a run on Flower's simulation runtime repeatable."""
+"""Mods that make up for what Flower's runtimes lack: repeatable tasks, and a state that outlasts a reboot."""
 
 from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
 from typing import TypeAlias
 
 from flwr.app import Context, Message
 
 from fedext.core import keys
+from fedext.core.draws import derive_seed
+from fedext.core.errors import SettingError
+from fedext.grids.jobs import is_virtual
 from fedext.grids.seeding import seeded
+from fedext.store.archive import reading_archive, write_archive
+from fedext.store.codec import Encoder
+from fedext.store.files import remove_scratch
 from fedext.wire import flower, records
 
 CallNext: TypeAlias = Callable[[Message, Context], Message]
+
+FORMAT_VERSION = 1  # of a node's state
 
 
 def repeatable_mod(message: Message, context: Context, call_next: CallNext) -> Message:
@@ -27,3 +37,44 @@ def repeatable_mod(message: Message, context: Context, call_next: CallNext) -> M
     context.node_config["partition-id"] = config[keys.VIRTUAL_DEVICE]
     with seeded(config[keys.VIRTUAL_SEED]):
         return call_next(message, context)
+
+
+class DurableState:
+    """A mod by which a node's state, such as its personal model, outlasts a reboot and a resumed run.
+
+    Each run has a file of its own. A task that a resumed server sends again starts from the state that it had the
+    first time. Under a virtual clock the mod does nothing.
+
+    Parameters
+    ----------
+    folder
+        Where the files are kept. The default is the node config's `state-dir`, which `fedext deploy node` sets.
+    """
+
+    def __init__(self, folder: str | PathLike[str] | None = None) -> None:
+        self._folder = folder
+
+    def __call__(self, message: Message, context: Context, call_next: CallNext) -> Message:
+        config = records.config_of(message.content)
+        if is_virtual(config):
+            return call_next(message, context)
+        if (folder := self._folder or context.node_config.get("state-dir")) is None:
+            raise SettingError("DurableState needs a folder: give one, or set state-dir in the node config.")
+        # Hashed, so that nothing that the server sends becomes part of a path.
+        key = derive_seed(config.get(keys.RUN_KEY, context.run_id), str(context.node_config.get("partition-id")))
+        path = Path(str(folder)) / f"state-{key:016x}.zip"
+        number, is_again = config.get(keys.MESSAGE_NUMBER), False
+        if path.exists():
+            with reading_archive(path, FORMAT_VERSION, "Remove it to start this node's state afresh.") as archive:
+                last = archive.document["message"]
+                is_again = None not in (number, last) and number <= last
+                context.state = archive.decode("before" if is_again else "after", {})
+        before = records.detach(context.state)
+        reply = call_next(message, context)
+        if (is_again or context.state != before) and not reply.has_error():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove_scratch(path)
+            encoder = Encoder()
+            states = {"before": encoder.encode(before, {}), "after": encoder.encode(context.state, {})}
+            write_archive(path, {"format": FORMAT_VERSION, "message": number, **states}, encoder)
+        return reply

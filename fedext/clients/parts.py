@@ -86,11 +86,7 @@ class MeasuredEnds(Part):
         self._batch = next(training.sample(1, training.batch_size))
         self._loss, self._gradient = measure(training.model, self._batch, training.loss, batch_statistics=True)
         if keys.SEND_GRADIENT in training.config and training.follow(keys.SEND_GRADIENT):
-            for name, array in training.model.state_dict().items():
-                if array.is_floating_point():
-                    training.attachments[keys.GRADIENT_PREFIX + name] = self._gradient.get(
-                        name, torch.zeros_like(array)
-                    )
+            training.attach(keys.GRADIENT, self._gradient)
 
     def finish(self) -> None:
         loss, gradient = measure(self.training.model, self._batch, self.training.loss, batch_statistics=True)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
@@ -19,8 +20,8 @@ from fedext.clients.objective import Loss, classification_loss, score
 from fedext.clients.personal import personal_arrays
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
-from fedext.clients.trainer import draw_seeds, idle_task, merged_config, run_task
-from fedext.clients.training import PlainSGD, Training
+from fedext.clients.trainer import draw_seeds, idle_task, merged_config, run_task, unpacked, with_own
+from fedext.clients.training import Part, PlainSGD, Training
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.runtime.settings import EvaluateFn
@@ -29,13 +30,17 @@ from fedext.wire import flower, records
 NodeData: TypeAlias = Sequence[Dataset[Any]] | Callable[[Context], Dataset[Any]]
 
 _LARGEST_WORTH_STACKING = 64 * 2**20  # bytes: only a few larger models fit into what is trained ahead
+# Read from the request alone: in an app's run config, a momentum may as well be the server's.
+_OF_OPTIMIZER = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
+_SCHEDULES = ("lr-schedule", "lr_schedule")
 
 
 class TorchClient(ClientApp):
     """Trains as the request's config says, falling back on the run config.
 
     It reads `local-steps` (or else `local-epochs`, 1 if absent), `batch-size` (32 if absent) and `lr`, and follows
-    every instruction of fedext's strategies. Each task gets a fresh model and optimiser.
+    every instruction of fedext's strategies. A request may also set `momentum` and `weight-decay`. Each task gets a
+    fresh model and optimiser.
 
     Parameters
     ----------
@@ -56,6 +61,8 @@ class TorchClient(ClientApp):
         Flower mods.
     stack
         Whether `simulate` trains the tasks in flight as one batch. None does where that is possible and pays.
+    parts
+        Further `Part`s, for instructions that are not fedext's.
     """
 
     def __init__(
@@ -70,6 +77,7 @@ class TorchClient(ClientApp):
         device: str | torch.device = "auto",
         mods: Sequence[Any] = (),
         stack: bool | None = None,
+        parts: Sequence[type[Part]] = (),
     ) -> None:
         super().__init__(mods=list(mods))
         if not callable(model):
@@ -84,6 +92,7 @@ class TorchClient(ClientApp):
         self._data, self._test_data, self._collate = data, test_data, collate
         self._loss, self._optimizer, self._device = loss, optimizer, device
         self._stack, self._has_mods = checks.one_of("stack", stack, [None, True, False]), bool(mods)
+        self._parts = with_own(parts)
         self.train()(self._train)
         self.evaluate()(self._evaluate)
 
@@ -102,6 +111,15 @@ class TorchClient(ClientApp):
 
         return evaluate
 
+    @contextmanager
+    def following(self, parts: Sequence[type[Part]]) -> Iterator[None]:
+        """For `simulate`, which hands on a strategy's `client_parts`."""
+        before, self._parts = self._parts, with_own([*self._parts, *parts])
+        try:
+            yield
+        finally:
+            self._parts = before
+
     def stacker(self) -> TorchStacker | None:
         """For `simulate`. The answer follows from the model and the settings, never from a timing."""
         if self._stack is False:
@@ -116,20 +134,23 @@ class TorchClient(ClientApp):
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
             flower.log.info("Clients train one at a time. This one cannot be stacked: %s.", reason)
             return None
-        return TorchStacker(model, self._data, device)
+        return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES])
 
     def _train(self, message: Message, context: Context) -> Message:
-        config = merged_config(records.config_of(message.content), context)
+        request = records.config_of(message.content)
+        for key in filter(request.__contains__, _SCHEDULES):
+            raise SettingError(f"A client follows no {key}. Leave it out, and have configure_train set each lr.")
+        config = merged_config(request, context)
         data = self._batches(self._data, context)
         order_seed, sample_seed = draw_seeds()
         model = self._model(records.model_of(message)[1])
         if not data.size:
-            return idle_task(model, config).reply(message)
+            return idle_task(model, config, self._parts).reply(message)
         batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
         training = Training(
             model=model,
             loss=self._loss,
-            optimizer=self._make_optimizer(config, model),
+            optimizer=self._make_optimizer(config, request, model),
             batches=data.shuffled(batch_size, order_seed),
             sample=lambda count, size: islice(data.shuffled(size, sample_seed), count),
             batch_size=batch_size,
@@ -137,8 +158,9 @@ class TorchClient(ClientApp):
             epoch_steps=math.ceil(data.size / batch_size),
             config=config,
             state=context.state,
+            received=unpacked(records.array_records(message.content).get(keys.ATTACHMENTS), pick_device(self._device)),
         )
-        return run_task(training).reply(message)
+        return run_task(training, self._parts).reply(message)
 
     def _evaluate(self, message: Message, context: Context) -> Message:
         if self._test_data is None:
@@ -171,13 +193,24 @@ class TorchClient(ClientApp):
             raise SettingError(f"There are {len(source)} data sets, but this node's partition-id is {partition}.")
         return Batches(dataset, pick_device(self._device), self._collate)
 
-    def _make_optimizer(self, config: Mapping[str, Any], model: nn.Module) -> torch.optim.Optimizer | PlainSGD:
+    def _make_optimizer(
+        self, config: Mapping[str, Any], request: Mapping[str, Any], model: nn.Module
+    ) -> torch.optim.Optimizer | PlainSGD:
         rate: dict[str, Any] = (
             {"lr": checks.number("lr", config[keys.LEARNING_RATE], at_least=0)} if keys.LEARNING_RATE in config else {}
         )
         if self._optimizer is None and not rate:
             raise SettingError("There is no learning rate: pass train_config=ConfigRecord({'lr': 0.1}).")
-        return (self._optimizer or PlainSGD)([p for p in model.parameters() if p.requires_grad], **rate)
+        given = {
+            name: checks.number(key, request[key], at_least=0) for key, name in _OF_OPTIMIZER.items() if key in request
+        }
+        build = self._optimizer or (torch.optim.SGD if given else PlainSGD)
+        optimizer = build([p for p in model.parameters() if p.requires_grad], **rate)
+        for group in optimizer.param_groups if given else ():
+            for name in given.keys() - group.keys():
+                raise SettingError(f"The config sets {name}, which {type(optimizer).__name__} lacks. Leave it out.")
+            group.update(given)
+        return optimizer
 
 
 def pick_device(device: str | torch.device) -> torch.device:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
@@ -19,13 +19,13 @@ from fedext.clients.batches import Batch, map_tensors
 from fedext.clients.objective import Loss
 from fedext.clients.parts import Frozen, MeasuredEnds, Probe, Proximal, ScaledRate
 from fedext.clients.personal import Personal, personal_arrays
-from fedext.clients.training import Training, take_steps
+from fedext.clients.training import Part, Training, take_steps
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.wire import records
 
 # In the order of their building: the later ones read the rate and what is frozen.
-_PARTS = (ScaledRate, Probe, Frozen, Proximal, MeasuredEnds, Personal)
+PARTS: Sequence[type[Part]] = (ScaledRate, Probe, Frozen, Proximal, MeasuredEnds, Personal)
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,23 @@ class Trained:
         arrays = self.arrays
         if sent.keys() != set(self._model_names):
             names = dict(zip(self._model_names, sent, strict=True))
-            names |= {keys.GRADIENT_PREFIX + own: keys.GRADIENT_PREFIX + theirs for own, theirs in names.items()}
-            arrays = ArrayRecord({names[own]: array for own, array in arrays.items()})
-        return Message(RecordDict({name: arrays, "metrics": MetricRecord({**self.metrics})}), reply_to=request)
+            arrays = ArrayRecord({_renamed(own, names): array for own, array in arrays.items()})
+        return Message(
+            RecordDict({name: arrays, "metrics": MetricRecord(checks.python_numbers(self.metrics))}), reply_to=request
+        )
 
     def fit_result(self) -> tuple[list[Any], int, dict[str, Any]]:
         """Return what a `NumPyClient`'s `fit` must."""
-        return self.arrays.to_numpy_ndarrays(), int(self.metrics[keys.NUM_EXAMPLES]), dict(self.metrics)
+        return (
+            self.arrays.to_numpy_ndarrays(),
+            int(self.metrics[keys.NUM_EXAMPLES]),
+            checks.python_numbers(self.metrics),
+        )
+
+
+def _renamed(own: str, names: Mapping[str, str]) -> str:
+    attachment, _, name = own.partition("/")
+    return names[own] if own in names else f"{attachment}/{names[name]}"
 
 
 def train(
@@ -60,6 +70,8 @@ def train(
     context: Context,
     *,
     unpack: Callable[[Any], Batch] | None = None,
+    parts: Sequence[type[Part]] = (),
+    attachments: ArrayRecord | None = None,
 ) -> Trained:
     """Train `model`, which holds the weights received, as the server's `config` says.
 
@@ -76,12 +88,16 @@ def train(
         The node's Context, which keeps AsyPFL's personal model.
     unpack
         Turns a batch into (inputs, targets), if it is not such a pair.
+    parts
+        Those of a strategy that has instructions of its own: its `client_parts`.
+    attachments
+        The request's record of that name, for a strategy that sends arrays beside the model.
     """
     if not isinstance(loader.dataset, Sized):
         raise SettingError("The loader's data set must have a length, which is the client's num-examples.")
     settings, examples = merged_config(config, context), len(loader.dataset)
     if not examples:
-        return idle_task(model, settings)
+        return idle_task(model, settings, with_own(parts))
     source = _LoaderBatches(loader, unpack, next(model.parameters()).device)
     batch_size = loader.batch_size or math.ceil(examples / max(1, len(loader)))
     training = Training(
@@ -95,6 +111,7 @@ def train(
         len(loader),
         settings,
         context.state,
+        unpacked(attachments, next(model.parameters()).device),
     )
     with ExitStack() as restore:  # the model and the optimiser are the caller's, and may serve the next task
         for parameter in model.parameters():
@@ -102,7 +119,7 @@ def train(
         if keys.LR_SCALE in settings:
             for group in optimizer.param_groups:
                 restore.callback(group.update, lr=group["lr"])
-        return run_task(training)
+        return run_task(training, with_own(parts))
 
 
 def load_personal(model: nn.Module, context: Context) -> bool:
@@ -130,20 +147,41 @@ def draw_seeds(generator: torch.Generator | None = None) -> list[int]:
     return torch.randint(2**62, (2,), generator=generator).tolist()
 
 
-def run_task(training: Training) -> Trained:
+def with_own(parts: Sequence[type[Part]]) -> list[type[Part]]:
+    """Return fedext's parts and these. One with the key of another takes its place."""
+    for part in parts:
+        if not (isinstance(part, type) and issubclass(part, Part) and isinstance(getattr(part, "key", None), str)):
+            raise SettingError(f"A part must be a class that derives from fedext.clients.Part and has a key: {part!r}.")
+    return list({part.key: part for part in (*PARTS, *parts)}.values())
+
+
+def unpacked(attachments: ArrayRecord | None, device: torch.device) -> dict[str, dict[str, torch.Tensor]]:
+    received: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in weights.to_tensors(attachments).items() if attachments else ():
+        attachment, _, name = key.partition("/")
+        received.setdefault(attachment, {})[name] = tensor.to(device)
+    return received
+
+
+def run_task(training: Training, parts: Sequence[type[Part]]) -> Trained:
     config = training.config = _with_frozen_names(training.config, training.model)
-    take_steps(training, steps_of(config, training.epoch_steps), _PARTS)
+    take_steps(training, steps_of(config, training.epoch_steps), parts)
     state = training.model.state_dict()
-    upload = {name: array for name, array in state.items() if name not in training.withheld} | training.attachments
+    upload = {name: array for name, array in state.items() if name not in training.withheld}
+    upload |= {
+        f"{attachment}/{name}": tensors[name] if name in tensors else torch.zeros_like(array)
+        for attachment, tensors in training.attachments.items()
+        for name, array in upload.items()
+        if array.is_floating_point()
+    }
     return Trained(weights.to_record(upload), {keys.NUM_EXAMPLES: training.examples} | training.metrics, list(state))
 
 
-def idle_task(model: nn.Module, config: Mapping[str, Any]) -> Trained:
+def idle_task(model: nn.Module, config: Mapping[str, Any], parts: Sequence[type[Part]]) -> Trained:
     """Answer for a node without data, under the usual keys: Flower's strategies refuse replies whose keys differ."""
     usual, state = [keys.NUM_EXAMPLES, keys.COMPUTE_SECONDS, keys.LOCAL_STEPS, keys.TRAIN_LOSS], model.state_dict()
-    withheld = state if config.get(keys.PROBE) else _with_frozen_names(config, model).get(keys.FROZEN_ARRAYS, ())
-    arrays = weights.to_record({name: array for name, array in state.items() if name not in withheld})
-    return Trained(arrays, dict.fromkeys(usual + [part.key for part in _PARTS if part.key in config], 0), list(state))
+    arrays = weights.to_record({name: state[name] for name in keys.uploaded(_with_frozen_names(config, model), state)})
+    return Trained(arrays, dict.fromkeys(usual + [part.key for part in parts if part.key in config], 0), list(state))
 
 
 def _with_frozen_names(config: Mapping[str, Any], model: nn.Module) -> Mapping[str, Any]:

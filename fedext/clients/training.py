@@ -42,7 +42,8 @@ class Training:
     """One task on a client.
 
     `sample(count, size)` gives batches for measurements, from a stream of their own, so that measuring leaves the
-    training's batches as they were. Parts add to `metrics` and `attachments`, and name arrays to be `withheld`.
+    training's batches as they were. `received` holds what the server attached, as {attachment: {name: tensor}}.
+    Parts add to `metrics`, call `attach`, and name arrays to be `withheld`.
     """
 
     model: nn.Module
@@ -55,8 +56,9 @@ class Training:
     epoch_steps: int
     config: Mapping[str, Any]
     state: RecordDict
+    received: Mapping[str, Mapping[str, torch.Tensor]] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)
-    attachments: dict[str, torch.Tensor] = field(default_factory=dict)
+    attachments: dict[str, Mapping[str, torch.Tensor]] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
 
     def trainable(self) -> dict[str, nn.Parameter]:
@@ -68,9 +70,16 @@ class Training:
         self.metrics[key] = len(value) if isinstance(value, list) else value
         return value
 
+    def attach(self, attachment: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Upload what the task `collects`, by the model's names. An array that is left out is sent as zeros."""
+        self.attachments[attachment] = tensors
+
 
 class Part:
-    """An addition to the loop. It is built before the first step, if the config holds its `key`."""
+    """An addition to the loop. It is built before the first step, if the config holds its `key`.
+
+    Its constructor calls `training.follow(key)`, which returns the instruction's value and confirms it to the server.
+    """
 
     key: ClassVar[str]
 
@@ -78,13 +87,13 @@ class Part:
         self.training = training
 
     def after_backward(self) -> None:
-        pass
+        """The batch's gradients are there, and the optimiser has yet to use them."""
 
     def after_step(self, batch: Batch) -> None:
-        pass
+        """The optimiser has moved the model."""
 
     def finish(self) -> None:
-        pass
+        """The last step has been taken."""
 
 
 def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]) -> None:

@@ -15,5 +15,9 @@ def to_record(tensors: Mapping[str, torch.Tensor]) -> ArrayRecord:
     return records.encode({name: tensor.numpy(force=True) for name, tensor in widened.items()})
 
 
+def to_tensors(record: ArrayRecord) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array.copy()) for name, array in records.decode(record).items()}
+
+
 def load(model: nn.Module, record: ArrayRecord) -> None:
-    model.load_state_dict({name: torch.from_numpy(array.copy()) for name, array in records.decode(record).items()})
+    model.load_state_dict(to_tensors(record))

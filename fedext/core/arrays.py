@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,6 +16,7 @@ Arrays: TypeAlias = Mapping[str, Tensor]
 
 # The names that PyTorch, Keras and Flax give to running statistics.
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)(:\d+)?$|(^|[./])batch_stats[./]")
+_VARIANCE = re.compile(r"var(iance)?(:\d+)?$")
 
 
 def widen(array: Tensor) -> Tensor:
@@ -43,18 +44,20 @@ class Layout:
 
     `statistics` are averaged, because a stale delta or an optimiser could make a variance negative.
     `carried` arrays (counters, flags, masks that hold infinities) allow no arithmetic, so the latest
-    arrival's values are kept.
+    arrival's values are kept. `variances` are the statistics that must not be negative.
     """
 
     statistics: frozenset[str]
     carried: frozenset[str]
+    variances: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, model: Arrays, statistics: Collection[str | int] = ()) -> "Layout":
         """Sort arrays by name and dtype. `statistics` adds some, by name or position."""
         names = list(model)
         carried = {n for n, a in model.items() if a.dtype.kind not in "fc" or not np.isfinite(a).all()}
-        found = {name for name in names if _STATISTIC.search(name)} | _numbered_batch_norms(model)
+        numbered = dict(_numbered_batch_norms(model))
+        found = {name for name in names if _STATISTIC.search(name)} | {*numbered, *numbered.values()}
         for entry in statistics:
             name = names[entry] if isinstance(entry, int) and 0 <= entry < len(names) else entry
             if not isinstance(name, str) or name not in model:
@@ -63,19 +66,19 @@ class Layout:
                     f"{len(names)} or a name such as {names[-1]!r}."
                 )
             found.add(name)
-        return cls(frozenset(found - carried), frozenset(carried))
+        found -= carried
+        # A variance begins at 1 in every framework, which tells one that has only a position.
+        variances = {n for n in found if _VARIANCE.search(n) or n in numbered.values() or (model[n] == 1).all()}
+        return cls(frozenset(found), frozenset(carried), frozenset(n for n in variances if "mean" not in n))
 
     def is_weight(self, name: str) -> bool:
         return name not in self.statistics and name not in self.carried
 
 
-def _numbered_batch_norms(model: Arrays) -> set[str]:
+def _numbered_batch_norms(model: Arrays) -> Iterator[tuple[str, str]]:
     """Find PyTorch's batch norm without names: a mean, a variance, then a 0-d counter."""
-    if not all(name.isdigit() for name in model):
-        return set()
-    names, found = list(model), set()
+    names = list(model) if all(name.isdigit() for name in model) else []
     for mean, variance, counter in zip(names, names[1:], names[2:], strict=False):
         is_counter = model[counter].ndim == 0 and model[counter].dtype.kind == "i"
         if is_counter and model[mean].ndim == 1 and model[mean].shape == model[variance].shape:
-            found |= {mean, variance}
-    return found
+            yield mean, variance

@@ -1,4 +1,4 @@
-"""Running sums of updates. They take one model's memory, however many updates are added."""
+"""How a strategy's updates become one step."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,10 @@ from fedext.core.events import Receipt, Update
 
 @dataclass
 class Buffer:
-    """Sums are kept per array and in double precision, so updates may cover different arrays."""
+    """Running sums of updates, which take one model's memory however many are added.
+
+    Sums are kept per array and in double precision, so updates may cover different arrays.
+    """
 
     receipts: list[Receipt] = field(default_factory=list)
     deltas: dict[str, Tensor] = field(default_factory=dict)
@@ -18,6 +21,11 @@ class Buffer:
 
     def __len__(self) -> int:
         return len(self.receipts)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a strategy that can wait should step once it has enough updates. A mean needs no particular ones."""
+        return True
 
     def add(self, update: Update, weight: float = 1.0, discount: float = 1.0) -> None:
         """Add weight * discount * delta."""
@@ -47,3 +55,11 @@ class Buffer:
         else:
             sums[name] = term
         self.weights[name] = self.weights.get(name, 0.0) + weight
+
+
+@dataclass(frozen=True)
+class Aggregator:
+    """The mean. Another rule derives from this, and makes a `Buffer` of its own kind: a dataclass of plain data."""
+
+    def new_buffer(self) -> Buffer:
+        return Buffer()

@@ -1,9 +1,10 @@
 """Checks on settings. Each returns the value as a plain Python type, or says what is allowed."""
 
+import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fedext.core.errors import SettingError
 
@@ -55,3 +56,13 @@ def one_of(name: str, value: T, choices: Collection[T]) -> T:
     if value not in list(choices):
         raise SettingError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def python_numbers(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn NumPy's and PyTorch's numbers and arrays, which Flower's records refuse, into Python's own."""
+    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in values.items()}
+
+
+def suggestion(text: str, choices: Iterable[str], closeness: float = 0.6) -> str:
+    near = difflib.get_close_matches(text.lower(), list(choices), 1, closeness)
+    return f" Did you mean {near[0]}?" if near else ""

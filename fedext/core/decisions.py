@@ -1,12 +1,14 @@
 """What a strategy answers with."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from fedext.core import checks, keys
 from fedext.core.arrays import Arrays
 from fedext.core.errors import RunError
 from fedext.core.events import Receipt
+from fedext.core.stored import plain
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +30,10 @@ class Send:
         Further metrics that the reply must hold.
     returns
         The names of the arrays to upload. None means all of them.
+    attachments
+        Arrays to send beside the model, as {attachment: {name: array}}. They are charged as the model's bytes are.
+    collects
+        The attachments that the reply must hold, each with an array for every floating-point one that it uploads.
     time_limit
         Seconds after which the task counts as failed.
     allow_fewer_steps
@@ -42,9 +48,25 @@ class Send:
     config: Mapping[str, Any] = field(default_factory=dict)
     reports: Collection[str] = ()
     returns: Collection[str] | None = None
+    attachments: Mapping[str, Arrays] = field(default_factory=dict)
+    collects: Collection[str] = ()
     time_limit: float | None = None
     allow_fewer_steps: bool = False
     note: Mapping[str, Any] = field(default_factory=dict)
+
+    def settled(self) -> "Send":
+        """Return a copy of plain data, which a checkpoint can hold and which no later change to a view can reach."""
+        return replace(
+            self,
+            node=int(self.node),
+            instructions=checks.python_numbers(self.instructions),
+            config=checks.python_numbers(self.config) | ({keys.COLLECTS: list(self.collects)} if self.collects else {}),
+            reports=list(self.reports),
+            returns=None if self.returns is None else list(self.returns),
+            attachments={},  # the request has them
+            collects=(),
+            note=plain(self.note),
+        )
 
 
 @dataclass(frozen=True, slots=True)

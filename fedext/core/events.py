@@ -1,7 +1,7 @@
 """What a strategy is told: the tasks that it sent, and the updates that came back."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import numpy as np
@@ -36,7 +36,7 @@ class Update:
 
     `arrays` is the trained model and `base` the one that the node started from; both are read-only.
     `staleness` counts the versions made between dispatch and arrival, and `seconds` the time.
-    `gradient` is empty unless the task asked for one.
+    `attachments` holds what the task collected, and `gradient` the one of that name, or else nothing.
     """
 
     receipt: Receipt
@@ -47,6 +47,7 @@ class Update:
     staleness: int
     seconds: float
     gradient: Arrays
+    attachments: Mapping[str, Arrays] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
@@ -72,16 +73,23 @@ class Update:
         return cast(float, self.receipt.metrics[key])
 
     def clipped(self, max_norm: float) -> tuple["Update", float]:
-        """Shorten the delta to `max_norm`, and move statistics back alike. Also return its norm, if that was more."""
+        """Shorten the delta to `max_norm`, and move statistics back alike. Also return its norm, if that was more.
+
+        Statistics have no common unit with weights, so their own limit is `max_norm` times their size, and at
+        least that size. It holds back a node whose statistics alone are wild.
+        """
+        statistics = [name for name in self.arrays if name in self.layout.statistics]
         with np.errstate(over="ignore"):
             length = norm(self.delta().values())
-        if length <= max_norm:
-            return self, 0.0
-        share, arrays = max_norm / length, dict(self.arrays)
+            shift = norm(widen(self.base[name]) - self.arrays[name] for name in statistics)
+        max_shift = max(1.0, max_norm) * max(1.0, norm(self.base[name] for name in statistics))
+        share, arrays = max_norm / max(length, max_norm), dict(self.arrays)
+        shares = dict.fromkeys(statistics, min(share, max_shift / max(shift, max_shift)))
         for name in arrays.keys() - self.layout.carried:
-            mixed = (1 - share) * widen(self.base[name]) + share * widen(arrays[name])
-            arrays[name] = narrow(mixed, self.base[name].dtype)
-        return replace(self, arrays=arrays), length
+            if (own := shares.get(name, share)) < 1:
+                mixed = (1 - own) * widen(self.base[name]) + own * widen(arrays[name])
+                arrays[name] = narrow(mixed, self.base[name].dtype)
+        return replace(self, arrays=arrays), length if share < 1 else shift if shift > max_shift else 0.0
 
     def delta(self) -> dict[str, Tensor]:
         """Return base minus trained for each weight: a pseudo-gradient, for the server to subtract."""

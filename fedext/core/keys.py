@@ -1,7 +1,12 @@
-"""Keys of a request's config and a reply's metrics. docs/clients.md gives their meaning."""
+"""Keys of a request's config and a reply's metrics. docs/clients.md gives their meaning.
 
-from collections.abc import Mapping
-from typing import Any
+Most keys concern only a strategy and a client. One that also concerns those who carry the message is declared in
+`DECLARED`, and the loop, the clocks and the translation for NumPyClients know it from there alone.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 SERVER_ROUND = "server-round"
 NUM_EXAMPLES = "num-examples"
@@ -14,6 +19,11 @@ COMPUTE_SECONDS = "compute-seconds"
 TRAIN_LOSS = "train-loss"
 LR_SCALE = "lr-scale"
 STOP_SECONDS = "stop-seconds"
+DRAW_TIES = "draw-ties"
+
+# Arrays beside the model: the request's record of those that go down, and the key that lists those to come up.
+ATTACHMENTS = "attachments"
+COLLECTS = "collects"
 
 # Timing probes and partial training.
 PROBE = "probe"
@@ -26,7 +36,7 @@ START_LOSS = "start-loss"
 LOSS_CHANGE = "loss-change"
 GRADIENT_CHANGE = "gradient-change"
 SEND_GRADIENT = "send-gradient"
-GRADIENT_PREFIX = "gradient/"
+GRADIENT = "gradient"
 
 # Personal models.
 PERSONAL_LAMBDA = "personal-lambda"
@@ -50,6 +60,60 @@ MESSAGE_NUMBER = "message-number"
 
 DEFAULT_EPOCHS = 1
 DEFAULT_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a key does to its task, if its value is neither 0 nor empty.
+
+    Attributes
+    ----------
+    withholds
+        The reply lacks all of the model's arrays, or those that the value lists.
+    collects
+        The reply also holds the attachment of this name.
+    is_probe
+        The task only times the next one, so both meet the same conditions.
+    is_host_time
+        The client reads its own clock for it, so a virtual clock keeps the key back.
+    """
+
+    withholds: Literal["all", "listed"] | None = None
+    collects: str | None = None
+    is_probe: bool = False
+    is_host_time: bool = False
+
+
+DECLARED = {
+    PROBE: Declared(withholds="all", is_probe=True),
+    FROZEN_ARRAYS: Declared(withholds="listed"),
+    STOP_SECONDS: Declared(is_host_time=True),
+    SEND_GRADIENT: Declared(collects=GRADIENT),
+}
+_PROBES = [key for key, declared in DECLARED.items() if declared.is_probe]
+
+
+def is_probe(config: Mapping[str, Any]) -> bool:
+    return any(map(config.get, _PROBES))
+
+
+def uploaded(config: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    """Return those of a model's arrays that the reply holds."""
+    for key, declared in DECLARED.items():
+        if declared.withholds and config.get(key):
+            names = [name for name in names if declared.withholds == "listed" and name not in config[key]]
+    return list(names)
+
+
+def collected(config: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
+    """Return the further arrays of the reply, in order: for the name of each, its attachment and its model's array."""
+    declared = [one.collects for key, one in DECLARED.items() if one.collects and config.get(key)]
+    return {
+        f"{attachment}/{name}": (attachment, name)
+        for attachment in (*declared, *config.get(COLLECTS, ()))
+        for name, array in model.items()
+        if array.dtype.kind == "f"
+    }
 
 
 def with_hyphens(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, Layout
 from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.events import Task, Update
-from fedext.core.nodes import NodeSet
+from fedext.core.selection import NodeSet, Selector
 
 State = TypeVar("State")
 
@@ -21,7 +21,8 @@ class Run:
 
     `config` is the training config, over the run config. `running` counts the tasks that are awaited, and `seen`
     the nodes that have ever been online, less those known to have no examples.
-    `last_version` and `last_time` are the run's limits, where it has them.
+    `last_version` and `last_time` are the run's limits, where it has them. `resting` holds the nodes that sit
+    some versions out, and `selection` the state of the `selector`.
     """
 
     model: Arrays
@@ -37,6 +38,12 @@ class Run:
     seen: int = 0
     online: NodeSet = field(default_factory=NodeSet)
     idle: NodeSet = field(default_factory=NodeSet)
+    resting: set[int] = field(default_factory=set)
+    selector: Selector = field(default_factory=Selector)
+    selection: Any = None
+
+    def __post_init__(self) -> None:
+        self.selection = self.selector.initial_state()
 
     @property
     def concurrency(self) -> int:
@@ -48,8 +55,13 @@ class Run:
         return self.concurrency - self.running
 
     def draw(self, count: int, excluding: Collection[int] = ()) -> list[int]:
-        """Pick up to `count` idle nodes uniformly."""
-        return self.idle.sample(count, self.rng, excluding)
+        """Pick up to `count` idle nodes: uniformly, unless the strategy has a selector."""
+        return self.selector.select(self, count, excluding) if count > 0 else []
+
+    def has_quorum(self, nodes: int) -> bool:
+        """Say whether a round of this many can open. A resting node counts, since only a version brings it back."""
+        missing = nodes - len(self.idle)
+        return bool(self.idle) and (missing <= 0 or missing <= sum(node in self.online for node in self.resting))
 
     def configured_steps(self) -> int | None:
         """The config's `local-steps`, if it has any."""

@@ -6,8 +6,7 @@ import threading
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedext.clients.durable import DurableState
-from fedext.clients.mods import CallNext
+from fedext.clients.mods import CallNext, DurableState
 from fedext.deploy.brief import CONFIG_KEY, Task
 from fedext.deploy.node.data import load_node_data
 from fedext.wire import records

@@ -13,7 +13,7 @@ from fedext.deploy.processes import free_port
 from fedext.deploy.server.submission import make_job
 from fedext.deploy.server.supervisor import Server
 from fedext.experiment.options.spec import LOCAL_NODES, Spec, is_table
-from fedext.experiment.setup.fleets import make_fleet
+from fedext.experiment.setup.trial import make_fleet
 
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:

@@ -7,6 +7,7 @@ from itertools import count
 
 from fedext.core import checks, draws
 from fedext.core.errors import SettingError
+from fedext.core.stored import digestible_repr
 
 _CHURN_WINDOWS = 16
 
@@ -21,6 +22,8 @@ class Availability:
 
     windows: Sequence[tuple[float, float]]
     period: float | None = None
+
+    __repr__ = digestible_repr("windows", "period")
 
     def __post_init__(self) -> None:
         checks.optional_positive("period", self.period)

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from fedext.core import checks, draws
 from fedext.core.errors import SettingError
+from fedext.core.stored import digestible_repr
 from fedext.fleet.availability import Availability
 
 
@@ -17,6 +18,8 @@ class Variation:
     low: float = 0.1
     high: float = math.inf
     log: bool = False
+
+    __repr__ = digestible_repr("sd", "low", "high", "log")
 
     def __post_init__(self) -> None:
         checks.number("sd", self.sd, at_least=0)
@@ -35,6 +38,8 @@ class Slowdown:
     factor: float
     start: float = 0.0
     end: float = math.inf
+
+    __repr__ = digestible_repr("factor", "start", "end")
 
     def __post_init__(self) -> None:
         checks.number("factor", self.factor, above=0)
@@ -99,6 +104,11 @@ class Device:
     slowdowns: Sequence[Slowdown] = ()
     availability: Availability | None = None
     dropout: float = 0.0
+
+    __repr__ = digestible_repr(
+        *("seconds_per_step", "down_mbps", "up_mbps", "batch_size", "latency", "disturbance", "link_variation"),
+        *("latency_variation", "slowdowns", "availability", "dropout"),
+    )
 
     def __post_init__(self) -> None:
         speeds = self.seconds_per_step

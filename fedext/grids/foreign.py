@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from fedext.core import keys
 from fedext.core.errors import RunError
-from fedext.grids.host import Host
+from fedext.grids.jobs import Host
 from fedext.wire import flower, records
 from fedext.wire.flower import FlowerRun, log
 from fedext.wire.legacy import Translator

@@ -1,7 +1,8 @@
-"""A task as a simulation's host sees it, and what a ClientApp must offer to train several at once."""
+"""Where a simulation's tasks really train: a host, the job that it is given, and what a ClientApp can offer it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
@@ -9,6 +10,8 @@ from typing import Any, Protocol, runtime_checkable
 from flwr.app import Context, Message, RecordDict
 
 from fedext.core import keys
+from fedext.core.stored import Resumable
+from fedext.wire.flower import FlowerRun
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,12 @@ class Stacker(Protocol):
 
 
 @runtime_checkable
+class TakesParts(Protocol):
+    def following(self, parts: Sequence[Any]) -> AbstractContextManager[object]:
+        """Follow a strategy's own instructions too, within the block."""
+
+
+@runtime_checkable
 class Stackable(Protocol):
     def stacker(self) -> Stacker | None: ...
 
@@ -71,3 +80,29 @@ def inside_simulate() -> Iterator[None]:
 
 def is_virtual(config: Mapping[str, Any]) -> bool:
     return _IN_SIMULATE.get() or keys.VIRTUAL_SEED in config
+
+
+class Host(Resumable, ABC):
+    """Runs a request at any moment between `submit` and `fetch`, and knows nothing of virtual time.
+
+    Its snapshot holds the nodes' state. Requests that were not fetched are submitted again after a restore.
+    """
+
+    @property
+    @abstractmethod
+    def run(self) -> FlowerRun: ...
+
+    @abstractmethod
+    def node_ids(self, count: int) -> list[int]:
+        """Return the node that plays each of `count` devices."""
+
+    @abstractmethod
+    def submit(self, request: Message, seed: int) -> None: ...
+
+    @abstractmethod
+    def fetch(self, message_id: str) -> Message:
+        """Wait for the reply. It is asked for at most once."""
+
+    @abstractmethod
+    def settle(self, message_id: str, keep_state: bool) -> None:
+        """Forget a request, fetched or not. `keep_state` commits what it wrote to `context.state`."""

@@ -60,7 +60,7 @@ class Actors:
         try:
             ray.get([actor.ready.remote() for actor in self.load], timeout=_START_SECONDS)
         except RayError as error:
-            raise RunError(f"The workers did not start: {str(error).strip().splitlines()[-1]}\n{error}") from None
+            raise RunError(f"The workers did not start: {error}") from None
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Start a call on the least busy actor, and return its future."""
@@ -86,6 +86,6 @@ def result_of(future: Any, what: str) -> Any:
     try:
         return ray.get(future)
     except RayTaskError as error:
-        raise RunError(f"A worker failed on {what}: {error.cause!r}\n{error}") from None
+        raise RunError(f"A worker failed on {what}: {error.cause!r}\n{error.traceback_str}") from None
     except RayError as error:
-        raise RunError(f"Workers keep dying on {what}. Use workers=0 to see why.\n{error}") from None
+        raise RunError(f"Workers keep dying on {what}. Use workers=0 to see why. {error}") from None

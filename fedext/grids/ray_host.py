@@ -11,8 +11,7 @@ import ray
 from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedext.grids.execution import execute, execute_stack
-from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig
+from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig, execute, execute_stack
 from fedext.grids.jobs import Job, Outcome, Stacker, StackMember
 from fedext.grids.ray_actors import Actor, Actors, result_of
 from fedext.wire import flower, records

@@ -17,7 +17,7 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Task
 from fedext.fleet import Fleet
-from fedext.grids.host import Host
+from fedext.grids.jobs import Host
 from fedext.grids.seeding import seeded
 from fedext.grids.timeline import is_training
 from fedext.grids.virtual import VirtualGrid
@@ -25,7 +25,7 @@ from fedext.runtime.clock import GridEvent, Joined, Left, Replied
 from fedext.runtime.federated_evaluation import metrics_by_node
 from fedext.runtime.ledger import Fault, Ledger, fault_of
 from fedext.runtime.pool import MAX_FRUITLESS_EVENTS
-from fedext.runtime.recorder import Recorder
+from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings
 from fedext.wire import flower, records
@@ -51,19 +51,20 @@ class RoundsGrid(VirtualGrid):
                 f"Too few nodes: {type(strategy).__name__} needs {self._needed}, and the fleet has {len(fleet)}. "
                 "Lower its min_available_nodes, min_train_nodes and min_evaluate_nodes, or add devices."
             )
-        self._recorder = Recorder(strategy, self, settings)
-        self._ledger = Ledger(self._recorder)
+        self._progress = Progress(strategy, self, settings)
+        self._ledger = Ledger(self._progress)
         self._open: dict[str, Task] = {}
         self._given_up: dict[str, Task] = {}
         self._arrived: list[Task] = []
         self._last_round_ended = -math.inf
         self._fruitless_events = 0
-        self._warned = False
+        self._warned = self._is_ending = False
+        self._unevaluated: tuple[int, ArrayRecord, ConfigRecord] | None = None
 
     def drive(self) -> TimedResult:
         settings, reason = self._settings, "num_rounds"
-        with self._recorder as recorder, self._observing(), flower.waiting_for_nodes(self._wait_for_nodes):
-            recorder.log("start", nodes=self.get_node_ids())
+        with self._progress as progress, self._observing(), flower.waiting_for_nodes(self._wait_for_nodes):
+            progress.log("start", nodes=self.get_node_ids())
             try:
                 own = self._strategy.start(
                     grid=self,
@@ -74,19 +75,23 @@ class RoundsGrid(VirtualGrid):
                     evaluate_config=records.detach_record(settings.evaluate_config or ConfigRecord()),
                     evaluate_fn=self._evaluate if settings.evaluate_fn else None,
                 )
-                recorder.result.arrays = own.arrays or recorder.result.arrays
+                progress.result.arrays = own.arrays or progress.result.arrays
             except _Finished as finished:
                 (reason,) = finished.args
+            if self._unevaluated:
+                self._is_ending = True
+                version, requests = self._unevaluated[0], self._strategy.configure_evaluate(*self._unevaluated, self)
+                self._strategy.aggregate_evaluate(version, self.send_and_receive(requests, timeout=0))
             self._ledger.finish()
-            recorder.finish(reason)
-        return recorder.result
+            progress.finish(reason)
+        return progress.result
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
         ids = super().push_messages(messages)
         for message_id, message in zip(ids, messages, strict=True):
             if is_training(message):
-                self._open[message_id] = self._ledger.open(message, self._recorder.version)
+                self._open[message_id] = self._ledger.open(message, self._progress.version)
                 self._fruitless_events = 0
         return ids
 
@@ -96,7 +101,7 @@ class RoundsGrid(VirtualGrid):
         if event is None and until > end:
             raise _Finished("max_seconds")
         if isinstance(event, Joined | Left):
-            self._recorder.log("join" if isinstance(event, Joined) else "leave", node=event.node)
+            self._progress.log("join" if isinstance(event, Joined) else "leave", node=event.node)
         elif isinstance(event, Replied):
             self._record_reply(event.message)
         return event
@@ -106,9 +111,9 @@ class RoundsGrid(VirtualGrid):
         if task := self._given_up.pop(message_id, None):
             self._ledger.late(task, reply)
         elif (task := self._open.pop(message_id, None)) and reply.has_error():
-            self._ledger.fail(task, fault_of(reply), reply.error.reason or "")
+            self._ledger.fail(task, fault_of(reply), flower.reason_of(reply))
         elif task:
-            self._ledger.arrive(task, reply)
+            self._ledger.arrive(task, reply, records.size_of(reply))
             self._arrived.append(task)
 
     def _give_up(self, message_id: str, timeout: float) -> bool:
@@ -129,13 +134,13 @@ class RoundsGrid(VirtualGrid):
         self._receive_next(math.inf)
 
     def _evaluate(self, server_round: int, arrays: ArrayRecord) -> MetricRecord | None:
-        if server_round != self._recorder.version:  # a `start` of one's own may not call aggregate_train
-            self._recorder.skip_version(server_round)
-        self._recorder.result.arrays = arrays
-        self._recorder.evaluate()
-        if self._recorder.target_met:
+        if server_round != self._progress.version:  # a `start` of one's own may not call aggregate_train
+            self._progress.skip_version(server_round)
+        self._progress.result.arrays = arrays
+        self._progress.evaluate()
+        if self._progress.target_met:
             raise _Finished("target")
-        return self._recorder.result.evaluate_metrics_serverapp.get(server_round)
+        return self._progress.result.evaluate_metrics_serverapp.get(server_round)
 
     @contextmanager
     def _observing(self) -> Iterator[None]:
@@ -152,6 +157,10 @@ class RoundsGrid(VirtualGrid):
             return arrays, metrics
 
         def configure_evaluate(server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> Any:
+            is_due = self._is_ending or self._progress.may_evaluate_on_nodes
+            self._unevaluated = None if is_due else (server_round, arrays, config)
+            if not is_due:
+                return []
             # Evaluation may neither use up training's random draws nor let time pass.
             own_draws = seeded(derive_seed(self.seed, "sample evaluation", server_round))
             with own_draws, flower.waiting_for_nodes(_skip_evaluation), suppress(_TooFewToEvaluate):
@@ -162,9 +171,9 @@ class RoundsGrid(VirtualGrid):
             replies = list(replies)
             if (failed := [reply for reply in replies if reply.has_error()]) and not self._warned:
                 self._warned = True
-                flower.log.warning("Evaluations that fail are left out. The first: %s", failed[0].error.reason)
+                flower.log.warning("Evaluations that fail are left out. The first: %s", flower.reason_of(failed[0]))
             metrics = own_aggregate_evaluate(server_round, replies)
-            self._recorder.add_federated_evaluation(server_round, metrics, metrics_by_node(replies))
+            self._progress.add_federated_evaluation(server_round, metrics, metrics_by_node(replies))
             return metrics
 
         hooks: Mapping[str, Any] = {
@@ -179,9 +188,9 @@ class RoundsGrid(VirtualGrid):
         self._last_round_ended = self.now
         tasks, self._arrived = self._arrived, []
         if arrays is not None:
-            self._recorder.add_version(server_round, arrays, metrics, tasks)
+            self._progress.add_version(server_round, arrays, metrics, tasks)
             return
-        self._recorder.skip_version(server_round)
+        self._progress.skip_version(server_round)
         for task in tasks:
             self._ledger.drop(task, "aggregate_train returned no arrays")
 

@@ -19,18 +19,17 @@ from flwr.app import Message, MessageType
 from fedext.core import keys
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
+from fedext.core.stored import Resumable
 from fedext.fleet import Fleet
 from fedext.fleet.device import Conditions
-from fedext.grids.host import Host
-from fedext.grids.jobs import Outcome
+from fedext.grids.jobs import Host, Outcome
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
-from fedext.runtime.work import Work, WorkMeter, next_occasion
-from fedext.store.resumable import Resumable
+from fedext.runtime.work import PLACES, Work, WorkMeter, next_occasion, place_among_ties
 from fedext.wire import flower, records
 
 
 class _Rank(IntEnum):
-    """The order of events at one instant. Within a rank, they go by device."""
+    """The order of events at one instant. Within a rank, they go by place, which is usually the device."""
 
     ANSWER = 0  # evaluation takes no time, so nothing comes between its request and its reply
     PREPARE = 1  # unseen from outside: works out arrivals, which may fall on this same instant
@@ -53,7 +52,8 @@ class _Step(Enum):
 
 
 _TASK_STEPS = {_Step.MEASURE, _Step.UPLOAD, _Step.ARRIVE, _Step.DROP_OUT, _Step.CUT_OFF}
-_Entry: TypeAlias = tuple[float, _Rank, int, int, _Step, Message | None]  # time, rank, device, number, step, request
+_OF_HOST_TIME = [key for key, declared in keys.DECLARED.items() if declared.is_host_time]
+_Entry: TypeAlias = tuple[float, _Rank, int, int, _Step, Message | None]  # time, rank, place, number, step, request
 
 
 @dataclass(slots=True)
@@ -150,20 +150,20 @@ class Timeline(Resumable):
 
     def advance(self, until: float) -> GridEvent | None:
         while not self.exhausted and self._heap[0][0] <= until:
-            self.now, _, device, _, step, request = heapq.heappop(self._heap)
-            if event := self._take(step, device, request):
+            self.now, _, place, _, step, request = heapq.heappop(self._heap)
+            if event := self._take(step, place % PLACES, request):
                 return event
         if until < math.inf:
             self.now = max(self.now, until)
         return None
 
-    def _at(self, time: float, rank: _Rank, device: int, step: _Step, request: Message | None = None) -> int:
+    def _at(self, time: float, rank: _Rank, place: int, step: _Step, request: Message | None = None) -> int:
         self._entries += 1
-        heapq.heappush(self._heap, (time, rank, device, self._entries, step, request))
+        heapq.heappush(self._heap, (time, rank, place, self._entries, step, request))
         return self._entries
 
     def _is_void(self, entry: _Entry) -> bool:
-        _, _, device, number, step, _ = entry
+        device, number, step = entry[2] % PLACES, entry[3], entry[4]
         return step in _TASK_STEPS and (device not in self._tasks or self._tasks[device].next_entry != number)
 
     def _take(self, step: _Step, device: int, request: Message | None) -> GridEvent | None:
@@ -215,9 +215,10 @@ class Timeline(Resumable):
     def _start(self, request: Message, device: int) -> None:
         config, size = keys.with_hyphens(records.config_of(request.content)), records.payload_bytes(request.content)
         for record in records.config_records(request.content).values():
-            record.pop(keys.STOP_SECONDS, None)  # the host's time must not steer a client
+            for key in _OF_HOST_TIME:
+                record.pop(key, None)
         number = self._submit(request, device)
-        occasion = next_occasion(self._occasions, self._just_probed, device, is_probe=bool(config.get(keys.PROBE)))
+        occasion = next_occasion(self._occasions, self._just_probed, device, keys.is_probe(config))
         conditions = self._fleet[device].conditions(self._seed, device, occasion, self.now, number)
         task = _Task(request, device, config, conditions, downloaded=self.now + conditions.download_seconds(size))
         self._tasks[device] = task
@@ -252,9 +253,9 @@ class Timeline(Resumable):
     def _upload(self, task: _Task) -> None:
         reply = self._reply_to(task)
         _set_compute_seconds(reply, task.compute_seconds)
-        size = records.payload_bytes(reply.content) if reply.has_content() else 0
-        task.arrival = self.now + task.conditions.upload_seconds(size)
-        self._next_step(task, task.arrival, _Rank.ARRIVE, _Step.ARRIVE)
+        task.arrival = self.now + task.conditions.upload_seconds(records.size_of(reply))
+        place = place_among_ties(self._seed, task.device, self._started[task.device, True], task.config)
+        task.next_entry = self._at(task.arrival, _Rank.ARRIVE, place, _Step.ARRIVE)
 
     def _lose(self, task: _Task, reason: str) -> Replied:
         return self._end(task, flower.error_reply(task.request, flower.NODE_UNAVAILABLE, reason), keep_state=False)

@@ -11,12 +11,12 @@ from flwr.serverapp import Grid
 from fedext.core import checks
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
+from fedext.core.stored import Resumable
 from fedext.fleet import Fleet
 from fedext.grids.foreign import ForeignHost
-from fedext.grids.host import Host
+from fedext.grids.jobs import Host
 from fedext.grids.timeline import SAVED_CLASSES, Timeline
 from fedext.runtime.clock import GridEvent, Replied
-from fedext.store.resumable import Resumable
 from fedext.wire import flower, records
 from fedext.wire.flower import FlowerRun
 

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from fedext.core.decisions import Timer
 from fedext.core.errors import RunError
 from fedext.core.events import Task
+from fedext.core.stored import Resumable
 from fedext.runtime.ledger import Fault
-from fedext.store.resumable import Resumable
 
 _MAX_AT_ONE_INSTANT = 10_000
 

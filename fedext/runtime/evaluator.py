@@ -9,8 +9,8 @@ from typing import Any
 from flwr.app import ArrayRecord, MetricRecord
 
 from fedext.core.errors import RunError
+from fedext.core.stored import Resumable
 from fedext.runtime.settings import RunSettings
-from fedext.store.resumable import Resumable
 from fedext.wire import records
 from fedext.wire.flower import log
 
@@ -52,7 +52,7 @@ class Evaluator(Resumable):
             if not isinstance(metrics := future.result(), Mapping | None):
                 raise RunError(f"evaluate_fn must return a MetricRecord or None, not {type(metrics).__name__}.")
             if metrics is not None:
-                yield version, arrays, metrics
+                yield version, arrays, records.as_metrics(metrics)
 
     def snapshot(self) -> dict[str, Any]:
         return super().snapshot() | {"backlog": [(version, arrays) for version, arrays, _ in self._backlog]}

@@ -1,5 +1,10 @@
-"""Turns a strategy's decisions into Flower messages, and replies into its events."""
+"""Turns a strategy's decisions into Flower messages, and replies into its events once they have passed every check.
 
+A reply that is broken raises `BadReply`, which costs one task. A client that does not speak the strategy's
+protocol raises `RunError`, since every later reply would be as useless.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +13,11 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
 from fedext.core import checks, keys
-from fedext.core.arrays import Arrays, narrow
+from fedext.core.arrays import Arrays, Tensor, narrow
 from fedext.core.decisions import Send, Version
 from fedext.core.errors import RunError
 from fedext.core.events import Receipt, Task, Update
 from fedext.core.machine import Run
-from fedext.runtime import replies
 from fedext.runtime.settings import SharedSettings
 from fedext.wire import records
 
@@ -37,14 +41,24 @@ class Flight:
 
 
 def make_request(
-    send: Send, server_round: int, arrays: ArrayRecord, config: ConfigRecord, shared: SharedSettings
+    send: Send,
+    attachments: Mapping[str, Arrays],
+    server_round: int,
+    arrays: ArrayRecord,
+    config: ConfigRecord,
+    shared: SharedSettings,
 ) -> Message:
     own = records.detach_record(config)
     own.update({keys.SERVER_ROUND: server_round, **send.config, **send.instructions})
     if send.steps is not None:
         own[keys.LOCAL_STEPS] = checks.whole("A task's steps", send.steps)
-    content = records.content_of({shared.arrayrecord_key: arrays, shared.configrecord_key: own})
-    return Message(content, send.node, MessageType.TRAIN, group_id=str(server_round))
+    content = {shared.arrayrecord_key: arrays, shared.configrecord_key: own}
+    if attachments:  # apart from the model, which a client then loads as it always has
+        named = {
+            f"{kind}/{name}": np.asarray(array) for kind, part in attachments.items() for name, array in part.items()
+        }
+        content[keys.ATTACHMENTS] = records.encode(named)
+    return Message(records.content_of(content), send.node, MessageType.TRAIN, group_id=str(server_round))
 
 
 def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, shared: SharedSettings) -> Update | None:
@@ -52,16 +66,19 @@ def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, s
     task, send = flight.task, flight.send
     metrics = records.metrics_of(content)
     base = flight.base if send.returns is None else {name: flight.base[name] for name in send.returns}
-    examples = replies.read_examples(metrics, shared.weighted_by_key, task.node)
+    examples = read_examples(metrics, shared.weighted_by_key, task.node)
     if not examples:
         return None
-    replies.check_instructions(metrics, send, flight.config)
-    slopes = {}  # the gradient's name in the reply -> the array's
-    if send.instructions.get(keys.SEND_GRADIENT):
-        slopes = {keys.GRADIENT_PREFIX + name: name for name, array in base.items() if array.dtype.kind == "f"}
-    expected = {**base, **{key: base[name] for key, name in slopes.items()}}
-    arrays = replies.read_arrays(content, shared.arrayrecord_key, expected)
-    gradient = {name: arrays.pop(key) for key, name in slopes.items()}
+    check_instructions(metrics, send, flight.config)
+    collected = keys.collected(flight.config, base)
+    expected = {**base, **{key: base[name] for key, (_, name) in collected.items()}}
+    arrays = read_arrays(content, shared.arrayrecord_key, expected)
+    attachments: dict[str, dict[str, Tensor]] = {}
+    for key, (attachment, name) in collected.items():
+        attachments.setdefault(attachment, {})[name] = arrays.pop(key)
+    for name in run.layout.variances & arrays.keys():
+        if (negative := arrays[name] < 0).any():  # not rejected, as the noise of a privacy mod makes them too
+            arrays[name] = np.where(negative, base[name], arrays[name])
     return Update(
         receipt=Receipt(task, metrics, next(iter(records.metric_records(content)))),
         arrays=arrays,
@@ -70,7 +87,8 @@ def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, s
         examples=examples,
         staleness=run.version - task.version,
         seconds=arrived - task.sent_at,
-        gradient=gradient,
+        gradient=attachments.get(keys.GRADIENT, {}),
+        attachments=attachments,
     )
 
 
@@ -91,4 +109,83 @@ def make_metrics(version: Version, shared: SharedSettings) -> MetricRecord | Non
     if not version.receipts:
         return None
     contents = [records.content_of({r.metrics_name: records.metric_record(r.metrics)}) for r in version.receipts]
-    return (shared.train_metrics_aggr_fn or records.mean_metrics)(contents, shared.weighted_by_key)
+    return records.as_metrics((shared.train_metrics_aggr_fn or records.mean_metrics)(contents, shared.weighted_by_key))
+
+
+class BadReply(Exception):
+    """The message says what is wrong with the reply."""
+
+
+def read_examples(metrics: Mapping[str, Any], key: str, node: int) -> float:
+    examples = _number(metrics, key, node, "len(dataset)")
+    if examples < 0:
+        raise BadReply(f"{key!r} is {examples}")
+    return examples
+
+
+def check_instructions(metrics: Mapping[str, Any], send: Send, sent: Mapping[str, Any]) -> None:
+    """Make sure that the node did as it was told. `sent` is the request's config."""
+    for key in [*([keys.LOCAL_STEPS] if send.steps is not None else []), *send.instructions]:
+        if key not in sent:
+            continue
+        is_list = isinstance(sent[key], list)
+        asked = len(sent[key]) if is_list else sent[key]
+        done = _number(metrics, key, send.node, f"len(config[{key!r}])" if is_list else f"config[{key!r}]")
+        stopped_early = key == keys.LOCAL_STEPS and send.allow_fewer_steps and 1 <= done < asked
+        if not stopped_early and not math.isclose(done, asked, rel_tol=1e-6):
+            raise RunError(
+                f"Node {send.node} was told {key!r} = {asked:g}, but its reply says {done:g}. The client must "
+                f"follow config[{key!r}] and repeat it in its metrics, as fedext.clients.train does."
+            )
+    for key in send.reports:
+        _number(metrics, key, send.node, "...")
+
+
+def read_arrays(content: RecordDict, preferred_name: str, expected: Arrays) -> dict[str, Tensor]:
+    """Return the reply's arrays, which must have the names and shapes of `expected`."""
+    found = records.array_records(content)
+    if not expected:
+        return {}
+    if len(found) != 1 and preferred_name not in found:
+        raise BadReply(f"it holds {len(found)} ArrayRecords, not one")
+    record = found[preferred_name] if preferred_name in found else next(iter(found.values()))
+    if missing := [name for name in expected if name not in record]:
+        raise BadReply(f"it lacks the array {missing[0]!r}")
+    if extra := [name for name in record if name not in expected]:
+        raise BadReply(f"it holds the array {extra[0]!r}, which was not asked for")
+    try:
+        arrays = records.decode(record)
+    except Exception as error:  # NumPy's parser raises many kinds on damaged bytes
+        raise BadReply(f"its arrays cannot be read: {error}") from None
+    for name, base in expected.items():
+        _check_array(name, arrays[name], base)
+    return {name: arrays[name] for name in expected}
+
+
+def _check_array(name: str, array: Tensor, base: Tensor) -> None:
+    if array.shape != base.shape:
+        raise BadReply(f"{name!r} has shape {array.shape}, not {base.shape}")
+    if array.dtype != base.dtype:
+        if array.dtype.kind not in "biuf" or base.dtype.kind not in "biufc":
+            raise BadReply(f"{name!r} has dtype {array.dtype}, not {base.dtype}")
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = array.astype(base.dtype)
+        if base.dtype.kind in "biu" and not np.array_equal(cast, array):
+            raise BadReply(f"{name!r} holds values that {base.dtype} cannot")
+        array = cast
+    if array.dtype.kind not in "fc" or (finite := np.isfinite(array)).all():
+        return
+    if not np.array_equal(array[~finite], base[~finite], equal_nan=True):  # a mask may keep its infinities
+        raise BadReply(f"{name!r} holds NaN or infinity; if training has diverged, lower the learning rate")
+
+
+def _number(metrics: Mapping[str, Any], key: str, node: int, example: str) -> float:
+    if key not in metrics:
+        raise RunError(
+            f"The reply of node {node} lacks the metric {key!r}, which the strategy needs. Have the client "
+            f"honour it and return the metric {{{key!r}: {example}}}, as fedext.clients.train does."
+        )
+    value = metrics[key]
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        raise BadReply(f"{key!r} is {value}, not a finite number")
+    return value

@@ -7,46 +7,48 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedext.core.stored import Resumable
 from fedext.runtime.clock import ClockedGrid, Replied
-from fedext.runtime.recorder import Recorder
-from fedext.runtime.replies import BadReply, read_examples
-from fedext.store.resumable import Resumable
+from fedext.runtime.exchange import BadReply, read_examples
+from fedext.runtime.progress import Progress
 from fedext.wire import records
-from fedext.wire.flower import log
+from fedext.wire.flower import log, reason_of
+
+_MOST_PER_UPDATE = 5  # evaluations by one node, or their cost would grow with the square of the fleet
 
 
 class FederatedEvaluation(Resumable):
     """Has one version evaluated at a time. The Grid queues each request behind its node's task."""
 
-    _saved = ("rng", "_config", "_version", "_updates_then", "_awaited", "_replies")
+    _saved = ("rng", "_config", "_version", "_updates_then", "_asked", "_awaited", "_replies")
 
     def __init__(
         self,
         strategy: Strategy,
         grid: Grid,
         clock: ClockedGrid,
-        recorder: Recorder,
+        progress: Progress,
         config: ConfigRecord,
         every: int | None,
         rng: Random,
     ) -> None:
         self.rng = rng
-        self._strategy, self._grid, self._clock, self._recorder = strategy, grid, clock, recorder
+        self._strategy, self._grid, self._clock, self._progress = strategy, grid, clock, progress
         self._config = config
         self._every = every
         self._warned = False
         self._version = 0
-        self._updates_then = 0
+        self._updates_then = self._asked = 0
         self._awaited: set[str] = set()
         self._replies: list[Message] = []
 
     def offer(self, concurrency: int) -> None:
         """Start on the newest version if it is due: by default, after a round's worth of updates."""
         if self._every is None:
-            due = self._recorder.result.updates - self._updates_then >= concurrency
+            due = self._progress.result.updates - self._updates_then >= max(concurrency, self._asked / _MOST_PER_UPDATE)
         else:
-            due = self._recorder.version - self._version >= self._every
-        if due and not self._awaited:
+            due = self._progress.version - self._version >= self._every
+        if due and not self._awaited and self._progress.may_evaluate_on_nodes:
             self._start()
 
     def take(self, reply: Message) -> bool:
@@ -66,7 +68,7 @@ class FederatedEvaluation(Resumable):
             node = reply.metadata.src_node_id
             try:
                 if reply.has_error():
-                    raise BadReply(reply.error.reason)
+                    raise BadReply(reason_of(reply))
                 if read_examples(records.metrics_of(reply.content), weighted_by_key, node):
                     contents.append(reply.content)
             except BadReply as problem:
@@ -78,15 +80,15 @@ class FederatedEvaluation(Resumable):
     def finish(self, patience: float) -> None:
         """Evaluate the final model too."""
         self._drain(patience)
-        if self._recorder.version > self._version:
+        if self._progress.version > self._version:
             self._start()
             self._drain(patience)
 
     def _start(self) -> None:
-        self._version, self._updates_then = self._recorder.version, self._recorder.result.updates
-        arrays = self._recorder.result.arrays
+        self._version, self._updates_then = self._progress.version, self._progress.result.updates
+        arrays = self._progress.result.arrays
         if messages := list(self._strategy.configure_evaluate(self._version, arrays, self._config, self._grid)):
-            self._awaited = set(self._clock.push_messages(messages))
+            self._awaited, self._asked = set(self._clock.push_messages(messages)), len(messages)
 
     def _drain(self, patience: float) -> None:
         until = self._clock.now + patience
@@ -100,8 +102,8 @@ class FederatedEvaluation(Resumable):
 
     def _aggregate(self) -> None:
         replies, self._replies = self._replies, []
-        metrics = self._strategy.aggregate_evaluate(self._version, replies)
-        self._recorder.add_federated_evaluation(self._version, metrics, metrics_by_node(replies))
+        metrics = records.as_metrics(self._strategy.aggregate_evaluate(self._version, replies))
+        self._progress.add_federated_evaluation(self._version, metrics, metrics_by_node(replies))
 
 
 def metrics_by_node(replies: list[Message]) -> dict[int, MetricRecord]:

@@ -7,10 +7,10 @@ from typing import Any
 from flwr.app import Message
 
 from fedext.core import keys
-from fedext.core.errors import RunError
+from fedext.core.errors import RunError, cause_in
 from fedext.core.events import Task
-from fedext.runtime.recorder import Recorder
-from fedext.store.resumable import Resumable
+from fedext.core.stored import Resumable
+from fedext.runtime.progress import Progress
 from fedext.wire import flower, records
 from fedext.wire.flower import log
 
@@ -93,8 +93,8 @@ class Ledger(Resumable):
 
     _saved = ("_opened", "streak", "_open", "_reported", "_drops", "last_failure")
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
         self._opened = 0
         self.streak = FailureStreak()
         self._open: dict[int, Task] = {}
@@ -105,7 +105,7 @@ class Ledger(Resumable):
     def open(self, request: Message, version: int, note: Mapping[str, Any] | None = None) -> Task:
         config = records.config_of(request.content)
         steps = config.get(keys.LOCAL_STEPS)
-        task = Task(self._opened, request.metadata.dst_node_id, version, self._recorder.now, steps)
+        task = Task(self._opened, request.metadata.dst_node_id, version, self._progress.now, steps)
         self._opened += 1
         self._open[task.id] = task
         self.streak.sent(task, len(self._open))
@@ -115,23 +115,26 @@ class Ledger(Resumable):
         return task
 
     def arrive(
-        self, task: Task, reply: Message, is_update: bool = True, has_examples: bool = True, **remarks: float
+        self, task: Task, reply: Message, size: int, is_update: bool = True, has_examples: bool = True, **remarks: float
     ) -> None:
-        """A probe's reply is no update, and one from no examples shows nothing about the other nodes."""
+        """A probe's reply is no update, and one from no examples shows nothing about the other nodes.
+
+        `size` is the bytes that travelled, whatever an override has made of the reply since.
+        """
         del self._open[task.id]
-        self._recorder.result.unapplied += is_update
+        self._progress.result.unapplied += is_update
         if has_examples:
             self.streak.succeeded(is_update)
-        if self._recorder.result.unapplied == _SUSPICIOUSLY_MANY_HELD:
+        if self._progress.result.unapplied == _SUSPICIOUSLY_MANY_HELD:
             log.warning("The strategy holds %d updates that no version has used.", _SUSPICIOUSLY_MANY_HELD)
-        self._log("arrival", task, **_measurements(task, reply, remarks))
+        self._log("arrival", task, **_measurements(task, reply, size, remarks))
 
-    def fail(self, task: Task, fault: Fault, detail: str, reply: Message | None = None) -> None:
+    def fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> None:
         """End a task without an update, and end the run if none is ever likely to succeed."""
         del self._open[task.id]
-        self.last_failure = f"node {self._recorder.name_of(task.node)}: {detail}"
+        self.last_failure = f"node {self._progress.name_of(task.node)}: {detail}"
         kind = "reject" if fault is Fault.REJECTED else "failure"
-        self._log(kind, task, reason=fault.value, detail=detail.partition("\n")[0], bytes=_size(reply))
+        self._log(kind, task, reason=fault.value, detail=cause_in(detail), bytes=size)
         if fault not in self._reported and fault not in (Fault.OFFLINE, Fault.DEADLINE):
             self._reported.add(fault)
             log.warning("A task failed (%s; later ones are only in the event log) on %s", fault, self.last_failure)
@@ -145,29 +148,26 @@ class Ledger(Resumable):
 
     def late(self, task: Task, reply: Message, **remarks: float) -> None:
         """Note the reply to a task that had been given up: its node is free again."""
-        self._log("late", task, **(_measurements(task, reply, remarks) if reply.has_content() else {"bytes": 0}))
+        size = records.size_of(reply)
+        self._log("late", task, **(_measurements(task, reply, size, remarks) if reply.has_content() else {"bytes": 0}))
 
     def drop(self, task: Task, reason: str) -> None:
-        self._recorder.result.unapplied -= 1
+        self._progress.result.unapplied -= 1
         self._log("drop", task, reason=reason)
         version, dropped = self._drops
-        self._drops = (self._recorder.version, dropped + 1 if version == self._recorder.version else 1)
+        self._drops = (self._progress.version, dropped + 1 if version == self._progress.version else 1)
         if self._drops[1] >= MAX_DROPS_IN_ONE_VERSION + 10 * len(self._open):
             raise RunError(f"{self._drops[1]} updates were dropped and no version made, the last because {reason}.")
 
     def _log(self, kind: str, task: Task, **fields: Any) -> None:
-        self._recorder.log(kind, node=task.node, version=task.version, task=task.id, **fields)
+        self._progress.log(kind, node=task.node, version=task.version, task=task.id, **fields)
 
 
-def _measurements(task: Task, reply: Message, remarks: Mapping[str, float]) -> dict[str, Any]:
+def _measurements(task: Task, reply: Message, size: int, remarks: Mapping[str, float]) -> dict[str, Any]:
     numbers = {key: value for key, value in records.metrics_of(reply.content).items() if not isinstance(value, list)}
     return {
         "steps": numbers.get(keys.LOCAL_STEPS, task.steps),
         "compute_seconds": numbers.get(keys.COMPUTE_SECONDS),
         "examples": numbers.get(keys.NUM_EXAMPLES),
-        "bytes": _size(reply),
+        "bytes": size,
     } | {name: value for name, value in remarks.items() if value}
-
-
-def _size(reply: Message | None) -> int:
-    return records.payload_bytes(reply.content) if reply and reply.has_content() else 0

@@ -18,40 +18,39 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedext.core import keys
 from fedext.core.arrays import Layout
 from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError
 from fedext.core.events import Task
 from fedext.core.machine import Machine, Run
+from fedext.core.stored import Resumable
 from fedext.runtime import exchange
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
-from fedext.runtime.backoff import Backoff
-from fedext.runtime.checkpoint import Checkpoints
 from fedext.runtime.clock import ClockedGrid, Replied, is_real
-from fedext.runtime.exchange import Flight
+from fedext.runtime.exchange import BadReply, Flight
 from fedext.runtime.federated_evaluation import FederatedEvaluation
 from fedext.runtime.ledger import Fault, Ledger, fault_of
-from fedext.runtime.pool import Pool
-from fedext.runtime.recorder import Recorder
-from fedext.runtime.replies import BadReply
+from fedext.runtime.pool import Backoff, Pool
+from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings, SharedSettings
-from fedext.store.resumable import Resumable
-from fedext.wire import flower, records
+from fedext.store.checkpoint import Checkpoints
+from fedext.wire import flower, legacy, records
 
 Reaction: TypeAlias = Callable[[Sequence[Message]], Version | None]
 
 _TIME_TOLERANCE = 1e-3
 _TICK_SECONDS = 0.5
-_SAVED_OF_RUN = ("now", "version", "running", "seen", "online", "idle", "rng")
+_SAVED_OF_RUN = ("now", "version", "running", "seen", "online", "idle", "rng", "selection")
 
 
 class Loop(Resumable):
     """One run. `hooks`, `machine` and `shared` are three sides of the same strategy object."""
 
     _saved = (
-        *("_recorder", "_ledger", "_pool", "_backoff", "_alarms", "evaluation"),
+        *("_ledger", "_pool", "_backoff", "_alarms", "evaluation"),
         *("_config", "_next_config", "_flights", "_given_up", "_has_dispatched"),
     )
 
@@ -77,17 +76,18 @@ class Loop(Resumable):
             config=ChainMap(self._config, dict(clock.run_config)),
             last_version=settings.num_rounds,
             last_time=settings.max_seconds,
+            selector=shared.new_selector(),
         )
-        self._recorder = Recorder(hooks, clock, settings)
-        self._ledger = Ledger(self._recorder)
-        self._pool = Pool(self.run, clock, self._recorder, settings)
+        self._progress = Progress(hooks, clock, settings)
+        self._ledger = Ledger(self._progress)
+        self._pool = Pool(self.run, clock, self._progress, settings)
         self._alarms = Alarms()
-        self._backoff = Backoff(self.run, self._pool, self._alarms, self._recorder, is_real=is_real(clock))
+        self._backoff = Backoff(self.run, self._pool, self._alarms, self._progress, is_real=is_real(clock))
         self.evaluation = FederatedEvaluation(
             hooks,
             grid,
             clock,
-            self._recorder,
+            self._progress,
             records.detach_record(settings.evaluate_config or ConfigRecord()),
             shared.federated_evaluate_every,
             self._generator("evaluate"),
@@ -99,12 +99,18 @@ class Loop(Resumable):
         self._version: Version | None = None
         self._stop_reason = ""
         self._has_dispatched = False
-        classes = (Flight, TimedResult, *get_args(Alarm), *clock.saved_classes)
-        self._checkpoints = Checkpoints(self, classes, machine, self._recorder, settings)
+        self._checkpoints = None
+        if folder := self._progress.folder:
+            of_seams = type(self.run.selection), type(shared.new_buffer())
+            classes = (Flight, TimedResult, *get_args(Alarm), *clock.saved_classes, *of_seams)
+            first, gap = settings.initial_arrays, settings.checkpoint_seconds
+            self._checkpoints = Checkpoints(folder, self, classes, machine, first, gap)
 
     def drive(self) -> TimedResult:
-        is_resumed = self._checkpoints.load()
-        with self._recorder as recorder:
+        # On real nodes no result hangs on the timeout, and it may prove too short.
+        free = [*self._settings.marked("free"), *["timeout"] * is_real(self._clock)]
+        is_resumed = self._settings.resume and self._checkpoints and self._checkpoints.load(free)
+        with self._progress as progress:
             if is_resumed:
                 self._resume()
             else:
@@ -113,19 +119,19 @@ class Loop(Resumable):
                 if not self._has_dispatched:
                     self._dispatch()
                 if not self._stop_reason:
-                    self._checkpoints.save_if_due()
+                    self._save(only_if_due=True)
                     self._handle_next_event()
-                    recorder.collect_evaluations()
+                    progress.collect_evaluations()
             # What follows is done only because the run ends here, so a longer one must not inherit it.
-            self._checkpoints.save()
+            self._save()
             if self._stop_reason == "max_seconds":
                 self._tell(lambda _: self._machine.on_end(self.run), [])
                 self._is_over()
             self._ledger.finish()
             self.evaluation.finish(self._pool.patience)
-            recorder.finish(self._stop_reason)
+            progress.finish(self._stop_reason)
             self._pool.warn_if_few_contributed()
-        return recorder.result
+        return progress.result
 
     def plan(self, server_round: int, arrays: ArrayRecord, config: ConfigRecord) -> list[Message]:
         """Ask the machine what to send now."""
@@ -134,8 +140,12 @@ class Loop(Resumable):
         for decision in self._machine.assign(self.run) or ():
             match decision:
                 case Send():
-                    self._reserve(decision)
-                    messages.append(exchange.make_request(decision, server_round, arrays, config, self._shared))
+                    prepared = self.run.selector.prepare(decision)
+                    self._reserve(send := prepared.settled())
+                    attachments = prepared.attachments
+                    messages.append(
+                        exchange.make_request(send, attachments, server_round, arrays, config, self._shared)
+                    )
                 case Timer(at) if at >= self.run.now:
                     self._alarms.set(at, decision)
                 case Stop(reason):
@@ -157,36 +167,43 @@ class Loop(Resumable):
         if not isinstance(version, Version):
             raise RunError(f"A strategy must answer an event with a Version or None, not {type(version).__name__}.")
         self._version = version
-        arrays = exchange.make_model(version, self.run, self._recorder.result.arrays)
+        arrays = exchange.make_model(version, self.run, self._progress.result.arrays)
         return arrays, exchange.make_metrics(version, self._shared)
 
     def snapshot(self) -> dict[str, Any]:
         own = {name: getattr(self.run, name) for name in _SAVED_OF_RUN}
+        own["recorder"] = self._progress.snapshot() | {"log_mark": self._progress.folder and self._progress.folder.mark}
         return super().snapshot() | own | {"clock": self._clock.snapshot(), "last_config": dict(self.run.config)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._clock.restore(saved["clock"])
+        self._progress.restore(saved["recorder"])
+        assert self._progress.folder is not None
+        self._progress.folder.mark = saved["recorder"]["log_mark"]
         super().restore(saved)
-        for name in _SAVED_OF_RUN:
-            setattr(self.run, name, saved[name])
-        self.run.model, self.run.config = records.decode(self._recorder.result.arrays), saved["last_config"]
+        vars(self.run).update({name: saved[name] for name in _SAVED_OF_RUN if name in saved})
+        self.run.model, self.run.config = records.decode(self._progress.result.arrays), saved["last_config"]
+
+    def _save(self, only_if_due: bool = False) -> None:
+        if self._checkpoints and (self._checkpoints.is_due or not only_if_due):
+            self._checkpoints.save(self.run.version, self._progress.now, self._progress.result.arrays)
 
     def _begin(self) -> None:
         self._pool.assemble(self._shared.nodes_needed)
-        self.run.now = self._recorder.now
+        self.run.now = self._progress.now
         self._machine.state = self._machine.initial_state(self.run)
         self._hooks.summary()
-        self._recorder.evaluate()
+        self._progress.evaluate()
 
     def _resume(self) -> None:
         self._hooks.summary()
-        flower.log.info("Resuming at version %d, after %.6g s.", self.run.version, self._recorder.now)
+        flower.log.info("Resuming at version %d, after %.6g s.", self.run.version, self._progress.now)
         if is_real(self._clock):  # a simulation goes on as if it had never stopped
-            self._recorder.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
+            self._progress.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
             self._ledger.streak.forgive()  # whatever ended the run may have been mended
 
     def _is_over(self) -> bool:
-        if self._recorder.target_met:
+        if self._progress.target_met:
             self._stop_reason = "target"
         elif self.run.version == self._settings.num_rounds:
             self._stop_reason = "num_rounds"
@@ -194,10 +211,10 @@ class Loop(Resumable):
 
     def _dispatch(self) -> None:
         run = self.run
-        run.now = self._recorder.now
+        run.now = self._progress.now
         # Every call starts from the config as the version began, so a decay applies once per version.
         self._next_config = records.detach_record(self._config)
-        arrays = self._recorder.result.arrays
+        arrays = self._progress.result.arrays
         requests = list(self._hooks.configure_train(run.version + 1, arrays, self._next_config, self._grid))
         flights = [self._open(request) for request in requests]
         for message_id, flight in zip(self._clock.push_messages(requests), flights, strict=True):
@@ -233,11 +250,11 @@ class Loop(Resumable):
     def _handle_next_event(self) -> None:
         end = self._settings.max_seconds or math.inf
         # In real time, an evaluation may finish or a checkpoint fall due while no node is heard from.
-        tick = self._recorder.now + _TICK_SECONDS if is_real(self._clock) else math.inf
+        tick = self._progress.now + _TICK_SECONDS if is_real(self._clock) else math.inf
         while True:
             alarm = self._alarms.next_time
             if self._flights or self._given_up or self._alarms:
-                event = self._clock.wait(self._recorder.to_grid_time(min(alarm, end, tick)))
+                event = self._clock.wait(self._progress.to_grid_time(min(alarm, end, tick)))
                 if event is None and tick < min(alarm, end):
                     return
             elif self._pool.all_are_empty:
@@ -248,13 +265,13 @@ class Loop(Resumable):
                 event = self._pool.wait_for_work(self._ledger.last_failure)
             if not (isinstance(event, Replied) and self.evaluation.take(event.message)):
                 break
-        self.run.now = self._recorder.now
+        self.run.now = self._progress.now
         if event is None and not (alarm <= end and self._alarms):
             self._stop_reason = "max_seconds"
             return
         self._has_dispatched = False
         if isinstance(event, Replied):
-            self._receive(event.message, event.time - self._recorder.to_grid_time(0), event.queued)
+            self._receive(event.message, event.time - self._progress.to_grid_time(0), event.queued)
         elif event is not None:
             self._pool.update(event)
         else:
@@ -277,7 +294,7 @@ class Loop(Resumable):
             self._alarms.cancel(message_id)
             self.run.running -= 1
             self._pool.release(flight.task.node)
-            self._tell(partial(self._settle, flight, arrived, queued), [reply])
+            self._tell(partial(self._settle, flight, arrived, queued, records.size_of(reply)), [reply])
         elif task := self._given_up.pop(message_id, None):
             self._pool.release(task.node)
             self._ledger.late(task, reply, queued=queued)
@@ -296,34 +313,39 @@ class Loop(Resumable):
         reply = flower.error_reply(flight.request, flower.REPLY_UNAVAILABLE, detail)
         self._tell(lambda _: self._fail(flight.task, fault, detail), [reply])
 
-    def _settle(self, flight: Flight, arrived: float, queued: float, replies: Sequence[Message]) -> Version | None:
+    def _settle(
+        self, flight: Flight, arrived: float, queued: float, size: int, replies: Sequence[Message]
+    ) -> Version | None:
         if not replies:
-            return self._fail(flight.task, Fault.WITHHELD, "aggregate_train did not pass the reply to super()")
+            return self._fail(flight.task, Fault.WITHHELD, "aggregate_train did not pass the reply to super()", size)
         reply = replies[0]
         if reply.has_error():
-            return self._fail(flight.task, fault_of(reply), flower.reason_of(reply))
+            if keys.ATTACHMENTS in flight.request.content and legacy.is_from_numpy_client(reply):
+                raise RunError("A NumPyClient takes one list of arrays, so it cannot get this strategy's attachments.")
+            return self._fail(flight.task, fault_of(reply), flower.reason_of(reply), size)
         try:
             update = exchange.read_update(flight, reply.content, arrived - queued, self.run, self._shared)
         except BadReply as problem:
-            return self._fail(flight.task, Fault.REJECTED, f"its reply was rejected, as {problem}", reply)
+            return self._fail(flight.task, Fault.REJECTED, f"its reply was rejected, as {problem}", size)
         if update is None:
-            self._ledger.arrive(flight.task, reply, has_examples=False)
+            self._ledger.arrive(flight.task, reply, size, has_examples=False)
             self._ledger.drop(flight.task, "its node has no examples")
             self._pool.rest_empty(flight.task.node)
             return self._machine.on_failure(self.run, flight.task)
         update, excess_norm = update.clipped(limit) if (limit := self._shared.max_update_norm) else (update, 0.0)
-        self._ledger.arrive(flight.task, reply, bool(update.arrays), queued=queued, clipped_from=excess_norm)
+        self._ledger.arrive(flight.task, reply, size, bool(update.arrays), queued=queued, clipped_from=excess_norm)
         if update.arrays:  # a node that cannot train may still answer probes
             self._backoff.succeeded(update.node)
         self._pool.has_examples(update.node)
+        self.run.selector.observe(self.run, update)
         decision = self._machine.on_update(self.run, update)
         if isinstance(decision, Drop):
             self._ledger.drop(flight.task, decision.reason)
             return None
         return decision
 
-    def _fail(self, task: Task, fault: Fault, detail: str, reply: Message | None = None) -> Version | None:
-        self._ledger.fail(task, fault, detail, reply)
+    def _fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> Version | None:
+        self._ledger.fail(task, fault, detail, size)
         if fault in (Fault.ERROR, Fault.REJECTED):
             self._backoff.failed(task.node, self.run.now - task.sent_at)
         return self._machine.on_failure(self.run, task)
@@ -346,8 +368,8 @@ class Loop(Resumable):
         self.run.model = records.decode(arrays)
         self._config = self._next_config
         self._pool.restore_set_aside()
-        self._recorder.add_version(self.run.version, arrays, metrics, tasks, version.note)
-        self._recorder.evaluate()
+        self._progress.add_version(self.run.version, arrays, metrics, tasks, version.note)
+        self._progress.evaluate()
         self.evaluation.offer(self.run.concurrency)
 
     def _generator(self, purpose: str) -> Random:

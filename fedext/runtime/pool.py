@@ -1,15 +1,20 @@
-"""Which nodes are online and idle, and the bounded waits for more."""
+"""Which nodes are online and idle, which sit out for a while, and the bounded waits for more."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from fedext.core.errors import RunError
 from fedext.core.machine import Run
+from fedext.core.stored import Resumable
+from fedext.runtime.alarms import Alarms, Retry
 from fedext.runtime.clock import ClockedGrid, GridEvent, Joined, Left, Replied, is_real
-from fedext.runtime.recorder import Recorder
+from fedext.runtime.progress import Progress
 from fedext.runtime.settings import RunSettings
-from fedext.store.resumable import Resumable
 from fedext.wire.flower import log
 
+_MAX_DOUBLINGS = 6
+_MAX_REAL_SECONDS = 600.0
 _DEFAULT_PATIENCE_SECONDS = 3600.0
 # Simulated nodes can come and go for ever without the run getting any further.
 MAX_FRUITLESS_EVENTS = 100_000
@@ -20,8 +25,8 @@ class Pool(Resumable):
 
     _saved = ("_busy", "_resting", "_empty", "_seen")
 
-    def __init__(self, run: Run, clock: ClockedGrid, recorder: Recorder, settings: RunSettings) -> None:
-        self._run, self._clock, self._recorder = run, clock, recorder
+    def __init__(self, run: Run, clock: ClockedGrid, progress: Progress, settings: RunSettings) -> None:
+        self._run, self._clock, self._progress = run, clock, progress
         self._max_seconds = settings.max_seconds
         self._busy: set[int] = set()
         self._resting: dict[int, list[int]] = {}  # a version -> the nodes that come back at it
@@ -34,10 +39,14 @@ class Pool(Resumable):
             timeout = settings.timeout or math.inf
             self.patience = timeout if math.isfinite(timeout) else _DEFAULT_PATIENCE_SECONDS
 
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        super().restore(saved)
+        self._run.resting = {node for nodes in self._resting.values() for node in nodes}
+
     def assemble(self, needed: int) -> None:
         nodes = sorted(self._clock.get_node_ids())
         names = self._clock.node_names
-        self._recorder.log("start", nodes=nodes, **({"names": names} if names else {}))
+        self._progress.log("start", nodes=nodes, **({"names": names} if names else {}))
         for node in nodes:
             self._add(node)
         online = self._run.online
@@ -73,7 +82,7 @@ class Pool(Resumable):
             self._run.online.discard(event.node)
             self._run.idle.discard(event.node)
         named = {"name": name} if (name := self._clock.node_names.get(event.node)) else {}
-        self._recorder.log("join" if isinstance(event, Joined) else "leave", node=event.node, **named)
+        self._progress.log("join" if isinstance(event, Joined) else "leave", node=event.node, **named)
         if is_real(self._clock):
             log.info("%s has %s.", name or f"Node {event.node}", "joined" if isinstance(event, Joined) else "left")
 
@@ -95,9 +104,11 @@ class Pool(Resumable):
     def set_aside(self, node: int, versions: int = 1) -> None:
         """Keep an occupied node out for some versions, or it would be offered again at once."""
         self._resting.setdefault(self._run.version + versions, []).append(node)
+        self._run.resting.add(node)
 
     def restore_set_aside(self) -> None:
         for node in self._resting.pop(self._run.version, ()):
+            self._run.resting.discard(node)
             self.release(node)
 
     def rest_empty(self, node: int) -> None:
@@ -115,8 +126,8 @@ class Pool(Resumable):
         return not self._run.seen and (self._clock.exhausted or is_real(self._clock))
 
     def warn_if_few_contributed(self) -> None:
-        contributors = len(self._recorder.contributors)
-        if 0 < 2 * contributors <= self._run.seen and self._recorder.result.stop_reason != "target":
+        contributors = len(self._progress.contributors)
+        if 0 < 2 * contributors <= self._run.seen and self._progress.result.stop_reason != "target":
             log.warning(
                 "Only %d of %d nodes have contributed to the model. Either the run is too short (a version can be a "
                 "single update, so raise num_rounds or max_seconds), or the others' updates fail or come too late.",
@@ -126,7 +137,7 @@ class Pool(Resumable):
 
     @property
     def _end(self) -> float:
-        return self._recorder.to_grid_time(self._max_seconds)
+        return self._progress.to_grid_time(self._max_seconds)
 
     def _add(self, node: int) -> None:
         self._seen.add(node)
@@ -142,3 +153,44 @@ class Pool(Resumable):
         if self._clock.exhausted or self._fruitless_events > MAX_FRUITLESS_EVENTS + len(self._seen):
             return None
         return self._clock.wait(min(self._waiting_since + self.patience, self._end))
+
+
+class Backoff(Resumable):
+    """From its second failure in a row, a node pauses for 2, 4, ... 64 times as long as that task took.
+
+    Pauses have no unit of their own, so that a simulation with all durations doubled stays the same run.
+    """
+
+    _saved = ("_failures", "_paused")
+
+    def __init__(self, run: Run, pool: Pool, alarms: Alarms, progress: Progress, is_real: bool) -> None:
+        self._run, self._pool, self._alarms, self._progress, self._is_real = run, pool, alarms, progress, is_real
+        self._failures: dict[int, int] = {}
+        self._paused: set[int] = set()
+
+    def succeeded(self, node: int) -> None:
+        self._failures.pop(node, None)
+
+    def failed(self, node: int, task_seconds: float) -> None:
+        failures = self._failures[node] = self._failures.get(node, 0) + 1
+        # If all nodes fail, the fault is not theirs, and the run had better end soon with the error.
+        if failures < 2 or len(self._failures) >= self._run.seen:
+            return
+        seconds = task_seconds * 2 ** min(failures - 1, _MAX_DOUBLINGS)
+        seconds = min(seconds, _MAX_REAL_SECONDS) if self._is_real else seconds
+        self._paused.add(node)
+        self._pool.hold(node)
+        self._alarms.set(self._run.now + seconds, Retry(node), name=f"retry {node}")
+        self._progress.log("pause", node=node, failures=failures, seconds=seconds)
+
+    def retry(self, node: int) -> None:
+        self._paused.remove(node)
+        self._alarms.cancel(f"retry {node}")
+        self._pool.release(node)
+
+    def retry_if_awaited(self) -> bool:
+        """End the pauses if the others stand idle, as for a round that needs every node. Say whether any ended."""
+        paused = sorted(self._paused) if self._run.idle and not self._run.running else []
+        for node in paused:
+            self.retry(node)
+        return bool(paused)

@@ -1,207 +1,34 @@
-"""Keeps the record of a run: its event log, its folder and its result."""
+"""Writes down what happens in a run: to its folder, and to `on_event`."""
 
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
-from functools import cached_property
+from collections.abc import Mapping
 from pathlib import Path
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
-from flwr.app import ArrayRecord, MetricRecord
-
-from fedext.core.errors import RunError
-from fedext.core.events import Task
-from fedext.core.machine import Machine
-from fedext.runtime.clock import ClockedGrid, is_real
-from fedext.runtime.evaluator import Evaluator
-from fedext.runtime.result import TimedResult
+from fedext.core.stored import at_former_values, former_values, plain
+from fedext.runtime.clock import ClockedGrid
 from fedext.runtime.settings import RunSettings
-from fedext.store.folder import RunFolder, plain
-from fedext.store.resumable import Resumable
-from fedext.wire import records
-from fedext.wire.flower import log
-
-_RECORDED_SETTINGS = (
-    "num_rounds",
-    "max_seconds",
-    "timeout",
-    "target",
-    "train_config",
-    "evaluate_config",
-    "evaluate_every",
-    "evaluate_gap",
-    "evaluate_last",
-)
+from fedext.store.folder import RunFolder
 
 
-class Recorder(Resumable):
-    """However the `with` block ends, the log gets an `end` event and the folder the latest model."""
-
-    _saved = ("result", "version", "contributors", "_origin", "_evaluator")
-
+class Recorder:
     def __init__(self, strategy: object, grid: ClockedGrid, settings: RunSettings) -> None:
-        self.result = TimedResult(arrays=settings.initial_arrays, times={0: 0.0})
-        self.version = 0
-        self.contributors: set[int] = set()
-        self._strategy = strategy
-        self._grid = grid
-        self._origin = grid.now
-        self._settings = settings
-        self._evaluator = Evaluator(settings, in_background=is_real(grid))
-        self._folder: RunFolder | None = None
-        self._log_mark = (0, 0)
+        self._on_event = settings.on_event
+        self.folder: RunFolder | None = None
+        if settings.out is not None:
+            # By Flower's habit, a strategy's public attributes are its arguments.
+            arguments = {name: value for name, value in vars(strategy).items() if name[0] != "_" and name != "state"}
+            recorded, former = settings.marked("recorded"), dict.fromkeys(arguments) | former_values(type(strategy))
+            unsaid = {
+                *at_former_values(arguments, former, "strategy_arguments."),
+                *at_former_values(recorded, former_values(RunSettings)),
+            }
+            described = {"strategy": type(strategy).__name__, "strategy_arguments": arguments} | grid.describe()
+            self.folder = RunFolder(Path(settings.out), described | recorded, unsaid)
 
-    def __enter__(self) -> Self:
-        if (out := self._settings.out) is not None:
-            self._folder = RunFolder(Path(out), self.description, self._settings.resume, self._log_mark)
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._evaluator.close()
-        result, details = self.result, {}
-        if isinstance(error, Exception):
-            result.stop_reason, details = "error", {"detail": str(error).partition("\n")[0]}
-        elif error is not None:
-            result.stop_reason = "interrupted"
-        result.seconds = self.now
-        with ExitStack() as stack:
-            if error is not None:  # a full disk must not hide why the run ended
-                stack.enter_context(suppress(RunError))
-            if self._folder:
-                stack.callback(self._folder.close)
-                self._folder.write_model(result.arrays)
-            self.log("end", reason=result.stop_reason, version=self.version, unapplied=result.unapplied, **details)
-
-    @cached_property
-    def description(self) -> dict[str, Any]:
-        recorded = {name: getattr(self._settings, name) for name in _RECORDED_SETTINGS}
-        return _describe(self._strategy) | self._grid.describe() | recorded
-
-    @property
-    def log_mark(self) -> tuple[int, int]:
-        return self._folder.mark if self._folder else self._log_mark
-
-    def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"log_mark": self.log_mark}
-
-    def restore(self, saved: Mapping[str, Any]) -> None:
-        super().restore(saved)
-        self._log_mark = saved["log_mark"]
-        self.result.time_to_target = None  # the target may be a new one
-        for version, metrics in self.result.evaluate_metrics_serverapp.items():
-            self._check_target(version, metrics)
-
-    def sync(self) -> None:
-        """Put the log and the latest model on the disk."""
-        assert self._folder is not None
-        self._folder.sync()
-        self._folder.write_model(self.result.arrays)
-
-    @property
-    def now(self) -> float:
-        """Seconds since the run began. The Grid's clock may be older."""
-        return self._grid.now - self._origin
-
-    def name_of(self, node: int) -> str:
-        return self._grid.node_names.get(node, str(node))
-
-    def to_grid_time(self, time: float | None) -> float:
-        return math.inf if time is None else self._origin + time
-
-    @property
-    def target_met(self) -> bool:
-        return self.result.time_to_target is not None
-
-    def log(self, kind: str, **fields: Any) -> None:
-        if self._folder is None and self._settings.on_event is None:
-            return
-        event = {"kind": kind, "time": self.now} | plain(fields)
-        if self._folder:
-            self._folder.append(event)
-        if self._settings.on_event:
-            self._settings.on_event(event)
-
-    def add_version(
-        self,
-        version: int,
-        arrays: ArrayRecord,
-        metrics: MetricRecord | None,
-        tasks: Sequence[Task],
-        note: Mapping[str, Any] | None = None,
-    ) -> None:
-        nodes = [task.node for task in tasks]
-        self.version = version
-        self.contributors.update(nodes)
-        self.result.arrays = arrays
-        self.result.times[version] = self.now
-        self.result.updates += len(tasks)
-        self.result.unapplied -= len(tasks)
-        if metrics is not None:
-            self.result.train_metrics_clientapp[version] = metrics
-        self.log(
-            "aggregate",
-            version=version,
-            nodes=nodes,
-            staleness=[version - 1 - task.version for task in tasks],
-            tasks=[task.id for task in tasks],
-            **({"note": note} if note else {}),
-        )
-
-    def skip_version(self, version: int) -> None:
-        """Note a round that left the model as it was. Flower's own strategies count it all the same."""
-        self.version = version
-        self.result.times[version] = self.now
-
-    def evaluate(self) -> None:
-        """Evaluate the newest version on the server, if it is due."""
-        self._evaluator.offer(self.version, self.now, self.result.arrays)
-        self.collect_evaluations()
-
-    def finish(self, reason: str) -> None:
-        self._evaluator.offer_last(self.version, self.result.arrays)
-        self.collect_evaluations(block=True)
-        self.result.stop_reason = reason
-        if isinstance(self._strategy, Machine) and (best := self._strategy.best()):
-            self.result.best_version, self.result.best_arrays = best[0], records.encode(best[1])
-        if not self.result.updates and reason == "max_seconds":
-            unapplied = self.result.unapplied
-            held = f" The strategy holds {unapplied} updates, and returned no Version." if unapplied else ""
-            log.warning("Time ran out before the first version was made, so the model is untrained.%s", held)
-        if self._settings.target and not self.target_met:
-            log.warning("The target, %s, was missed.", self._settings.target)
-
-    def collect_evaluations(self, block: bool = False) -> None:
-        for version, arrays, metrics in self._evaluator.collect(block):
-            if isinstance(self._strategy, Machine):
-                self._strategy.on_evaluation(version, records.decode(arrays), metrics)
-            self.result.evaluate_metrics_serverapp[version] = metrics
-            self.log("evaluate", version=version, metrics=metrics)
-            log.info("Version %d, at %.6g s: %s", version, self.result.times[version], metrics)
-            self._check_target(version, metrics)
-
-    def _check_target(self, version: int, metrics: MetricRecord) -> None:
-        if (target := self._settings.target) is None or self.target_met:
-            return
-        value = metrics.get(target.metric)
-        if not isinstance(value, int | float):
-            raise RunError(f"The target needs the number {target.metric!r}, but evaluate_fn returned {list(metrics)}.")
-        if target.is_met(value):
-            self.result.time_to_target = self.result.times[version]
-
-    def add_federated_evaluation(
-        self, version: int, metrics: MetricRecord | None, by_node: dict[int, MetricRecord]
-    ) -> None:
-        if metrics is not None:
-            self.result.evaluate_metrics_clientapp[version] = metrics
-        if by_node:
-            self.result.evaluate_metrics_by_node[version] = by_node = dict(sorted(by_node.items()))
-            self.log("federated_evaluate", version=version, metrics=metrics, by_node=by_node)
-
-
-def _describe(strategy: object) -> dict[str, Any]:
-    """Name a strategy and its public attributes, which by Flower's habit are its arguments."""
-    arguments = {name: value for name, value in vars(strategy).items() if name[0] != "_" and name != "state"}
-    return {"strategy": type(strategy).__name__, "strategy_arguments": arguments}
+    def record(self, kind: str, time: float, fields: Mapping[str, Any]) -> None:
+        if self.folder or self._on_event:
+            event = {"kind": kind, "time": time} | plain(fields)
+            if self.folder:
+                self.folder.append(event)
+            if self._on_event:
+                self._on_event(event)

@@ -1,14 +1,18 @@
 """The settings of one run, and those that every strategy shares with Flower's FedAvg."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from os import PathLike
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedext.core import checks, keys
+from fedext.core.buffer import Aggregator, Buffer
 from fedext.core.errors import SettingError
+from fedext.core.machine import Run
+from fedext.core.selection import ByFunction, Selector
 from fedext.core.target import Target
 
 EvaluateFn: TypeAlias = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -16,25 +20,47 @@ MetricsAggregator: TypeAlias = Callable[[list[RecordDict], str], MetricRecord]
 EventCallback: TypeAlias = Callable[[Mapping[str, Any]], None]
 
 
+# A run folder records the settings that are marked so. A resume may change those that are free.
+_FIXED, _FREE = {"recorded": True}, {"recorded": True, "free": True}
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunSettings:
     """The arguments of `start`, which documents them."""
 
     initial_arrays: ArrayRecord
-    num_rounds: int | None
-    timeout: float | None
-    train_config: ConfigRecord | None
-    evaluate_config: ConfigRecord | None
-    evaluate_fn: EvaluateFn | None
-    max_seconds: float | None
-    target: Target | None
-    evaluate_every: int
-    evaluate_gap: float
-    evaluate_last: bool
-    out: str | PathLike[str] | None
-    resume: bool
-    checkpoint_seconds: float | None
-    on_event: EventCallback | None
+    num_rounds: int | None = field(metadata=_FREE)
+    max_seconds: float | None = field(default=None, metadata=_FREE)
+    timeout: float | None = field(metadata=_FIXED)
+    target: Target | None = field(default=None, metadata=_FREE)
+    train_config: ConfigRecord | None = field(default=None, metadata=_FIXED)
+    evaluate_config: ConfigRecord | None = field(default=None, metadata=_FIXED)
+    evaluate_fn: EvaluateFn | None = None
+    evaluate_every: int = field(default=1, metadata=_FREE)
+    evaluate_gap: float = field(default=0.0, metadata=_FREE)
+    evaluate_last: bool = field(default=False, metadata=_FREE)
+    max_federated_evaluations: int | None = None
+    out: str | PathLike[str] | None = None
+    resume: bool = False
+    checkpoint_seconds: float | None = None
+    on_event: EventCallback | None = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
+        """Take the settings from the `locals()` of a function that has them all as arguments."""
+        return cls(**{one.name: arguments[one.name] for one in fields(cls)})
+
+    def keywords_for(self, start: Callable[..., Any]) -> dict[str, Any]:
+        """Leave out a setting that is at its default if `start` lacks it, as an override that is older than it does."""
+        known = inspect.signature(start).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+        given = {one: getattr(self, one.name) for one in fields(self)}
+        return {
+            one.name: value for one, value in given.items() if takes_any or one.name in known or value != one.default
+        }
+
+    def marked(self, mark: str) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self) if mark in one.metadata}
 
     def __post_init__(self) -> None:
         if not isinstance(self.initial_arrays, ArrayRecord) or not self.initial_arrays:
@@ -50,6 +76,7 @@ class RunSettings:
             checks.number("timeout", self.timeout, above=0, finite=False)
         checks.whole("evaluate_every", self.evaluate_every, at_least=0)
         checks.number("evaluate_gap", self.evaluate_gap, at_least=0)
+        checks.optional_whole("max_federated_evaluations", self.max_federated_evaluations)
         if self.num_rounds is None and self.max_seconds is None:
             raise SettingError("The run has no end: give num_rounds, max_seconds or both.")
         if self.target is not None and not isinstance(self.target, Target):
@@ -79,6 +106,10 @@ class SharedSettings:
     federated_evaluate_every: int | None = None
     statistics: Collection[str | int] = ()
     max_update_norm: float | None = None
+    selector: Selector | Callable[[list[int], int, Run], Iterable[int]] | None = None
+    aggregator: Aggregator | None = None
+
+    takes_aggregator: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         checks.number("fraction_train", self.fraction_train, above=0, at_most=1)
@@ -89,6 +120,23 @@ class SharedSettings:
         checks.optional_positive("max_update_norm", self.max_update_norm)
         if isinstance(self.statistics, str):
             raise SettingError(f"statistics must be a list of names: write [{self.statistics!r}].")
+        is_function = callable(self.selector) and not isinstance(self.selector, type)
+        if not (is_function or isinstance(self.selector, Selector | None)):
+            raise SettingError(f"selector must be a Selector or a function (nodes, count, run), not {self.selector!r}.")
+        if not isinstance(self.aggregator, Aggregator | None):
+            raise SettingError(f"aggregator must be an Aggregator, not {self.aggregator!r}.")
+        if self.aggregator and not self.takes_aggregator:
+            raise SettingError(
+                f"{type(self).__name__} weighs each update by a rule of its own, so it takes no aggregator. FedBuff, "
+                "FedOpt, AdaptiveFedProx and TimelyFL do."
+            )
+
+    def new_buffer(self) -> Buffer:
+        return (self.aggregator or Aggregator()).new_buffer()
+
+    def new_selector(self) -> Selector:
+        own = self.selector or Selector()
+        return own if isinstance(own, Selector) else ByFunction(own)
 
     @property
     def nodes_needed(self) -> int:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedext.core import checks, keys
-from fedext.store.resumable import Resumable
+from fedext.core.draws import derive_seed
+from fedext.core.stored import Resumable
 from fedext.wire.flower import log
+
+PLACES = 2**32  # more than there are devices
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +96,11 @@ def next_occasion(occasions: Counter[int], just_probed: set[int], device: int, i
         occasions[device] += 1
     (just_probed.add if is_probe else just_probed.discard)(device)
     return occasions[device] - 1
+
+
+def place_among_ties(seed: int, device: int, task: int, config: Mapping[str, Any]) -> int:
+    """Order arrivals at one instant: by device, or by the seed where the last lose. The remainder is the device."""
+    return device + (PLACES * derive_seed(seed, device, task, "ties") if config.get(keys.DRAW_TIES) else 0)
 
 
 def _count(value: Any) -> float | None:

@@ -19,7 +19,8 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
 from fedext.core.arrays import Tensor
-from fedext.core.nodes import NodeSet
+from fedext.core.selection import NodeSet
+from fedext.core.stored import former_values
 from fedext.wire import flower, records
 
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, NodeSet)}
@@ -167,9 +168,13 @@ class Decoder:
         raise ValueError(f"{kind!r} is no kind of value")
 
     def _instance(self, kind: Any, fields: Mapping[str, Any]) -> Any:
-        if differing := fields.keys() ^ {field.name for field in dataclasses.fields(kind)}:
+        names = {field.name for field in dataclasses.fields(kind)}
+        values = {name: self.decode(value) for name, value in fields.items()}
+        if added := names - values.keys():
+            values |= {name: value for name, value in former_values(kind).items() if name in added}
+        if differing := values.keys() ^ names:
             raise ValueError(f"{kind.__name__} has other fields now: {', '.join(sorted(differing))}")
         instance = object.__new__(kind)
-        for name, value in fields.items():
-            object.__setattr__(instance, name, self.decode(value))
+        for name, value in values.items():
+            object.__setattr__(instance, name, value)
         return instance

@@ -30,6 +30,9 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
             with scratch.open("r+b") as file:
                 os.fsync(file.fileno())
         scratch.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a failed write names no file
+        raise
     finally:
         scratch.unlink(missing_ok=True)
 

@@ -3,11 +3,12 @@
 Importing this package imports neither PyTorch nor Ray.
 """
 
-from fedext.core.buffer import Buffer
+from fedext.core.buffer import Aggregator, Buffer
 from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.events import Task, Update
 from fedext.core.machine import Run
 from fedext.core.optimizers import Adagrad, Adam, Momentum, Yogi
+from fedext.core.selection import Selector
 from fedext.core.staleness import Constant, Hinge, Polynomial
 from fedext.strategies.adaptive_fedprox import AdaptiveFedProx
 from fedext.strategies.asypfl import AsyPFL
@@ -24,6 +25,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdaptiveFedProx",
+    "Aggregator",
     "AsyPFL",
     "Buffer",
     "Constant",
@@ -39,6 +41,7 @@ __all__ = [
     "Polynomial",
     "Resource",
     "Run",
+    "Selector",
     "Send",
     "Stop",
     "Task",

@@ -2,9 +2,10 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
@@ -29,7 +30,7 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
 
     An algorithm is a dataclass that derives from this one and writes `initial_state`, `on_update` and whichever
     other methods of `Machine` it needs. Every strategy takes the arguments below, which are those of Flower's
-    FedAvg but for the last three.
+    FedAvg but for the last five.
 
     Parameters
     ----------
@@ -51,8 +52,20 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
         never stepped.
     max_update_norm
         Shorten any update whose change to the weights has a larger L2 norm, so that one wild device does little harm.
+    selector
+        Which idle nodes get work: a `Selector`, or a function (nodes, count, run) that returns up to `count` of
+        `nodes`. The default draws uniformly.
+    aggregator
+        How a buffer's updates become one step, for a strategy that steps along their mean. The default is that mean.
+
+    Attributes
+    ----------
+    client_parts
+        The `fedext.clients.Part` classes that follow instructions of the strategy's own. A `TorchClient` is given
+        them by `simulate`, and on the devices of a deployed experiment.
     """
 
+    client_parts: ClassVar[Sequence[type]] = ()
     _loop: Loop | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -76,6 +89,7 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
         evaluate_every: int = 1,
         evaluate_gap: float = 0.0,
         evaluate_last: bool = False,
+        max_federated_evaluations: int | None = None,
         out: str | PathLike[str] | None = None,
         resume: bool = False,
         checkpoint_seconds: float | None = None,
@@ -101,6 +115,8 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
             Skip a version that comes within this many seconds of the last one evaluated.
         evaluate_last
             Also evaluate the final model, wherever it falls.
+        max_federated_evaluations
+            Evaluate on the nodes at most this often, spread over the run, and once more at its end.
         out
             A folder for the settings, the event log, the model and a checkpoint.
         resume
@@ -111,23 +127,7 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
         on_event
             Called with each event of the log as it happens.
         """
-        settings = RunSettings(
-            initial_arrays=initial_arrays,
-            num_rounds=num_rounds,
-            timeout=timeout,
-            train_config=train_config,
-            evaluate_config=evaluate_config,
-            evaluate_fn=evaluate_fn,
-            max_seconds=max_seconds,
-            target=target,
-            evaluate_every=evaluate_every,
-            evaluate_gap=evaluate_gap,
-            evaluate_last=evaluate_last,
-            out=out,
-            resume=resume,
-            checkpoint_seconds=checkpoint_seconds,
-            on_event=on_event,
-        )
+        settings = RunSettings.among(locals())
         if self._loop is not None:
             raise RunError("This strategy is running already. Make one strategy object for each run.")
         # Twice the timeout, so that a reply made in time is not lost before it is pulled.

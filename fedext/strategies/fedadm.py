@@ -103,6 +103,8 @@ class FedADM(RoundStrategy[FedADMState]):
     client_lr: float | None = None
     best_metric: str | None = None
 
+    takes_aggregator = False  # its bound holds for the weighted mean
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("mu", "mu_rate", "tolerated_drift"):

@@ -77,6 +77,8 @@ class FedBuff(EventStrategy[FedBuffState]):
     redispatch: Literal["immediate", "after_step"] = "immediate"
     flush: bool = False
 
+    takes_aggregator = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.optional_whole("buffer_size", self.buffer_size)
@@ -106,21 +108,24 @@ class FedBuff(EventStrategy[FedBuffState]):
             return Drop(f"staleness {update.staleness} is above max_staleness")
         discount = staleness.discount(self.staleness_weight, update.staleness)
         weight = update.examples if self.weight_by_examples else 1.0
-        self.state.buffer.add(update, weight, discount)
-        self.state.weight += weight
-        self.state.discounted_weight += weight * discount
-        return self._step(run) if len(self.state.buffer) >= self._size(run) else None
+        state = self.state
+        state.buffer = state.buffer or self.new_buffer()
+        state.buffer.add(update, weight, discount)
+        state.weight += weight
+        state.discounted_weight += weight * discount
+        return self._step(run) if len(state.buffer) >= self._size(run) and state.buffer.is_ready else None
 
     def on_end(self, run: Run) -> Version | None:
         return self._step(run) if self.flush and self.state.buffer else None
 
     def _step(self, run: Run) -> Version:
-        state, self.state = self.state, FedBuffState(moments=self.state.moments)
-        scale = min(1.0, len(state.buffer) / self._size(run))
+        state, buffer = self.state, self.state.buffer
+        scale = min(1.0, len(buffer) / self._size(run))
         if self.normalize == "weights" and state.discounted_weight > 0:
             scale *= state.weight / state.discounted_weight
-        stepped = self._optimizer.step(run.model, state.buffer.mean_delta(scale), state.moments)
-        return Version(stepped | state.buffer.unstepped(), state.buffer.receipts)
+        state.buffer, state.weight, state.discounted_weight = Buffer(), 0.0, 0.0
+        stepped = self._optimizer.step(run.model, buffer.mean_delta(scale), state.moments)
+        return Version(stepped | buffer.unstepped(), buffer.receipts)
 
     def _size(self, run: Run) -> int:
         return self.buffer_size or math.ceil(run.concurrency / 4)

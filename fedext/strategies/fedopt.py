@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
-from fedext.core import checks
+from fedext.core import checks, keys
 from fedext.core.decisions import Send
 from fedext.core.events import Update
 from fedext.core.machine import Run
@@ -61,7 +61,8 @@ class FedOpt(RoundStrategy[FedOptState]):
         surplus = 1 + self.over_selection
         nodes = run.draw(math.ceil(run.concurrency * surplus - FLOOR_TOLERANCE))
         self.state.goal = min(run.concurrency, math.ceil(len(nodes) / surplus - FLOOR_TOLERANCE))
-        return [Send(node=node, time_limit=self.deadline) for node in nodes]
+        race = {keys.DRAW_TIES: 1} if len(nodes) > self.state.goal else {}
+        return [Send(node=node, time_limit=self.deadline, config=race) for node in nodes]
 
     def receive(self, run: Run, update: Update) -> None:
         if len(self.state.buffer) >= self.state.goal:

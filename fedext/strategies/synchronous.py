@@ -47,6 +47,8 @@ class RoundStrategy(EventStrategy[State]):
     server_optimizer: ServerOptimizer | None = None
     weight_by_examples: bool = True
 
+    takes_aggregator = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._optimizer = optimizers.choose(self.server_optimizer)
@@ -61,7 +63,7 @@ class RoundStrategy(EventStrategy[State]):
         return self.state.step(run, self._optimizer)
 
     def assign(self, run: Run) -> Iterable[Send | Stop]:
-        if self.state.awaited or len(run.idle) < max(1, self.min_train_nodes):
+        if self.state.awaited or not run.has_quorum(self.min_train_nodes):
             return []
         decisions = list(self.open_round(run))
         self.state.awaited = {decision.node for decision in decisions if isinstance(decision, Send)}
@@ -70,6 +72,7 @@ class RoundStrategy(EventStrategy[State]):
     def on_update(self, run: Run, update: Update) -> Version | Drop | None:
         if update.node not in self.state.awaited:
             return Drop("its round had closed")
+        self.state.buffer = self.state.buffer or self.new_buffer()
         self.state.buffer.add(update, update.examples if self.weight_by_examples else 1.0)
         self.receive(run, update)
         return self._stop_awaiting(run, update.node)

@@ -88,6 +88,8 @@ class TimelyFL(EventStrategy[TimelyFLState]):
     probe_timeout: float | None = None
     weight_by_examples: bool = True
 
+    takes_aggregator = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         most = self.concurrency if isinstance(self.participation, Integral) else 1
@@ -114,7 +116,7 @@ class TimelyFL(EventStrategy[TimelyFLState]):
         state = self.state
         if state.cohort and not state.probing:
             yield from self._train(run)
-        if not (state.cohort or state.awaited) and len(run.idle) >= max(1, self.min_train_nodes):
+        if not (state.cohort or state.awaited) and run.has_quorum(self.min_train_nodes):
             state.cohort = run.draw(run.concurrency)
             state.probing = {n for n in state.cohort if self.estimate == "probe" or n not in state.estimates}
             yield from [self._probe(run, node) for node in sorted(state.probing)] or self._train(run)
@@ -128,6 +130,7 @@ class TimelyFL(EventStrategy[TimelyFLState]):
         self._learn_from_training(run, update)  # from a late one above all
         if update.node not in state.awaited:
             return Drop("it missed its round's deadline")
+        state.buffer = state.buffer or self.new_buffer()
         state.buffer.add(update, update.examples if self.weight_by_examples else 1.0)
         return self._stop_awaiting(run, update.node)
 

@@ -13,7 +13,7 @@ from fedext.core import keys
 from fedext.core.decisions import Send
 from fedext.core.events import Task
 from fedext.fleet import Fleet
-from fedext.runtime.work import Work, WorkMeter, next_occasion
+from fedext.runtime.work import PLACES, Work, WorkMeter, next_occasion, place_among_ties
 
 
 class Kind(IntEnum):
@@ -38,7 +38,7 @@ class Errand:
 
 
 class Agenda:
-    """Entries are (time, kind, node, number, subject). An alarm's subject is a timer's key or an errand to give up."""
+    """Entries are (time, kind, place, number, subject). An alarm's subject is a timer's key or an errand to give up."""
 
     def __init__(self, fleet: Fleet, seed: int, config: Mapping[str, Any]) -> None:
         self._devices, self._seed, self._config = fleet.devices, seed, config
@@ -63,14 +63,14 @@ class Agenda:
                 self.add(next(self._changes[node], math.inf), Kind.LEAVE, node)
                 yield node
 
-    def add(self, time: float, kind: Kind, node: int = 0, subject: Any = None) -> None:
+    def add(self, time: float, kind: Kind, place: int = 0, subject: Any = None) -> None:
         if time < math.inf:
             self._entries += 1
-            heapq.heappush(self._heap, (time, kind, node, self._entries, subject))
+            heapq.heappush(self._heap, (time, kind, place, self._entries, subject))
 
     def start(self, errand: Errand, download_bytes: int) -> None:
         task, send, node, now = errand.task, errand.send, errand.task.node, errand.leaves
-        occasion = next_occasion(self._occasions, self._just_probed, node, is_probe=keys.PROBE in send.instructions)
+        occasion = next_occasion(self._occasions, self._just_probed, node, keys.is_probe(send.instructions))
         conditions = self._devices[node].conditions(self._seed, node, occasion, now, self._sent[node])
         self._sent[node] += 1
         costs = tuple((key, send.config[key]) for key in keys.COSTS if key in send.config) if send.config else ()
@@ -82,11 +82,14 @@ class Agenda:
         else:
             errand.ends, errand.is_lost = now + conditions.drops_after * (computed - now), True
         self.errands[node] = errand
-        self.add(errand.ends, Kind.END, node, errand)
+        is_drawn = send.config and not errand.is_lost
+        place = place_among_ties(self._seed, node, self._sent[node], send.config) if is_drawn else node
+        self.add(errand.ends, Kind.END, place, errand)
 
     def next(self, until: float) -> tuple[float, Kind, int, Any] | None:
         while self._heap and self._heap[0][0] <= until:
-            time, kind, node, _, subject = heapq.heappop(self._heap)
+            time, kind, place, _, subject = heapq.heappop(self._heap)
+            node = place % PLACES
             if kind is Kind.END:
                 if self.errands.get(node) is not subject:
                     continue

@@ -8,14 +8,16 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedext.core import keys
+from fedext.core import checks, keys
+from fedext.core.arrays import Arrays
 from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Receipt, Task, Update
 from fedext.core.machine import Run
-from fedext.core.nodes import NodeSet
+from fedext.core.selection import NodeSet
 from fedext.strategies import EventStrategy
 from fedext.timing.agenda import Agenda, Errand, Kind
+from fedext.wire.records import bulk_bytes
 
 _MAX_FRUITLESS_EVENTS, _EVENTS_PER_NODE = 100_000, 10
 
@@ -66,10 +68,8 @@ class Schedule:
             raise SettingError("Without clients, a task's size must be given: put 'local-steps' into train_config.")
         self._steps = steps
         self._size = sum(array.nbytes for array in run.model.values())
-        self._metrics: dict[str, Any] = {
-            strategy.weighted_by_key: examples,
-            getattr(strategy, "loss_key", keys.TRAIN_LOSS): 1.0,
-        }
+        self._download = self._size + bulk_bytes(run.config)
+        self._metrics = {strategy.weighted_by_key: examples, keys.TRAIN_LOSS: 1.0}
         self._timing = Timing()
         self._absent: set[int] = set()  # those that have been online
         self._tasks = 0
@@ -107,7 +107,7 @@ class Schedule:
         sent = []
         for decision in strategy.assign(run) or ():
             if isinstance(decision, Send):
-                sent.append(self._send(decision))
+                sent.append(self._send(run.selector.prepare(decision)))
             elif isinstance(decision, Timer):
                 self._agenda.add(decision.at, Kind.ALARM, subject=decision.key)
             elif isinstance(decision, Stop):
@@ -126,12 +126,23 @@ class Schedule:
         run.idle.discard(send.node)
         run.running += 1
         self._tasks += 1
-        upload = self._size if send.returns is None else sum(run.model[name].nbytes for name in send.returns)
+        download, upload = self._download, self._size
+        if send.returns is not None:
+            upload = sum(run.model[name].nbytes for name in send.returns)
+        if send.config or send.instructions or send.attachments or send.collects:
+            model = self._uploaded(send)
+            own = checks.python_numbers({**send.config, **send.instructions, keys.COLLECTS: send.collects})
+            download += bulk_bytes(own) + sum(a.nbytes for part in send.attachments.values() for a in part.values())
+            upload += sum(model[name].nbytes for _, name in keys.collected(own, model).values())
         errand = Errand(Task(self._tasks, send.node, run.version, run.now, send.steps or self._steps), send, upload)
         errand.leaves = self._spend(self._message_seconds)
-        self._agenda.start(errand, self._size)
-        self._timing.bytes_down += self._size
+        self._agenda.start(errand, download)
+        self._timing.bytes_down += download
         return errand
+
+    def _uploaded(self, send: Send) -> Arrays:
+        model = self._run.model
+        return model if send.returns is None else {name: model[name] for name in send.returns}
 
     def _handle(self, time: float, kind: Kind, node: int, subject: Any) -> None:
         run = self._run
@@ -166,14 +177,16 @@ class Schedule:
             self._fail(task)
             return
         run.running -= 1
-        metrics: dict[str, Any] = {
-            **self._metrics,
-            keys.LOCAL_STEPS: task.steps,
-            keys.COMPUTE_SECONDS: errand.compute_seconds,
-        }
-        base = run.model if errand.send.returns is None else {name: run.model[name] for name in errand.send.returns}
+        send = errand.send
+        metrics: dict[str, Any] = {**self._metrics, keys.LOCAL_STEPS: task.steps}
+        metrics[keys.COMPUTE_SECONDS] = errand.compute_seconds
+        if send.instructions or send.reports:  # instructions are confirmed, and what only training could tell is 1
+            confirmed = {key: len(told) if isinstance(told, list) else told for key, told in send.instructions.items()}
+            metrics = dict.fromkeys(send.reports, 1.0) | confirmed | metrics
+        base = self._uploaded(send)
         receipt, staleness = Receipt(task, metrics, "metrics"), run.version - task.version
         update = Update(receipt, {}, base, run.layout, self._examples, staleness, run.now - task.sent_at, {})
+        run.selector.observe(run, update)
         if isinstance(decision := self._strategy.on_update(run, update), Drop):
             self._timing.dropped += 1
         else:

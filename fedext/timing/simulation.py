@@ -74,6 +74,7 @@ def simulate_timing(
         config=keys.with_hyphens(train_config or {}),
         last_version=num_rounds,
         last_time=checks.optional_positive("max_seconds", max_seconds),
+        selector=strategy.new_selector(),
     )
     costs = (
         checks.number(name, value, at_least=0)

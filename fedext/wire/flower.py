@@ -52,7 +52,9 @@ def silenced() -> Iterator[None]:
 def reason_of(reply: Message) -> str:
     """A SuperNode sends an exception as <class 'module.Name'>:<'text'>. Make that Name: text."""
     reason = reply.error.reason or f"error {reply.error.code}"
-    return re.sub(r"(?s)^<class '(?:[\w.]*\.)?(\w+)'>:<'(.*)'>$", r"\1: \2", reason)
+    reason = re.sub(r"(?s)^<class '(?:[\w.]*\.)?(\w+)'>:<'(.*)'>$", r"\1: \2", reason)
+    is_numpy_number = re.search(r"Not all values are of valid type.*numpy\.", reason)
+    return f"Flower's records take no NumPy numbers, so write float(value). {reason}" if is_numpy_number else reason
 
 
 def entries(record: Any) -> dict[str, Any]:

@@ -21,17 +21,22 @@ def is_translatable(request: Message) -> bool:
     return prefix is not None and len(arrays) == 1 and f"{prefix}ins.parameters" not in arrays
 
 
-def asks_for_translation(reply: Message, request: Message) -> bool:
+def is_from_numpy_client(reply: Message) -> bool:
     """Say whether the client failed because it looked for the other layout."""
-    prefix = _PREFIXES.get(request.metadata.message_type)
-    return reply.has_error() and f"'{prefix}ins.parameters'" in (reply.error.reason or "") and is_translatable(request)
+    reason = (reply.has_error() and reply.error.reason) or ""
+    return any(f"'{prefix}ins.parameters'" in reason for prefix in _PREFIXES.values())
+
+
+def asks_for_translation(reply: Message, request: Message) -> bool:
+    return is_from_numpy_client(reply) and is_translatable(request)
 
 
 def translate_request(request: Message) -> Message:
     (arrays,) = records.array_records(request.content).values()
     config = records.config_of(request.content)
-    if frozen := config.get(keys.FROZEN_ARRAYS):
-        config[keys.FROZEN_ARRAYS] = [position for position, name in enumerate(arrays) if name in frozen]
+    for key, declared in keys.DECLARED.items():
+        if declared.withholds == "listed" and (listed := config.get(key)):
+            config[key] = [position for position, name in enumerate(arrays) if name in listed]
     prefix = _PREFIXES[request.metadata.message_type]
     content: dict[str, Any] = {
         f"{prefix}ins.parameters": ArrayRecord(
@@ -72,11 +77,8 @@ def _named(numbered: ArrayRecord, request: Message) -> ArrayRecord:
     """Give arrays their names back. If their number is wrong they keep their positions, and the reply is rejected."""
     (sent,) = records.array_records(request.content).values()
     config, returned = records.config_of(request.content), [a for name, a in numbered.items() if name != _NO_ARRAYS]
-    names = [] if config.get(keys.PROBE) else [name for name in sent if name not in config.get(keys.FROZEN_ARRAYS, ())]
-    if config.get(keys.SEND_GRADIENT):
-        names += [
-            keys.GRADIENT_PREFIX + name for name, array in records.decode(sent).items() if array.dtype.kind == "f"
-        ]
+    names, model = keys.uploaded(config, sent), records.decode(sent)
+    names += keys.collected(config, {name: model[name] for name in names})
     for candidates in (names, list(sent)):
         if len(candidates) == len(returned):
             return ArrayRecord(

@@ -5,13 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
+from fedext.core import checks
 from fedext.core.arrays import Arrays, Tensor
-from fedext.wire.flower import entries, record_like, shallow_copy
+from fedext.wire.flower import Record, entries, record_like, shallow_copy
 
 _NUMPY = "numpy.ndarray"
 _NO_ARRAYS, _NO_METRICS, _NO_CONTENT = ArrayRecord(), MetricRecord(), RecordDict()
@@ -60,9 +61,24 @@ def described(array: Array) -> Array:
 
 
 def payload_bytes(content: RecordDict) -> int:
-    """Count the bytes of the arrays' values, without names and headers."""
-    arrays = (array for record in array_records(content).values() for array in entries(record).values())
-    return sum(len(array.data) - _header_length(array) for array in arrays)
+    """Count the values of arrays, of byte strings and of lists of numbers. Names, headers and settings are free."""
+    total = 0
+    for record in entries(content).values():
+        if ArrayRecord in type(record).__mro__:
+            total += sum(len(array.data) - _header_length(array) for array in entries(record).values())
+        else:
+            total += bulk_bytes(entries(record))
+    return total
+
+
+def size_of(message: Message) -> int:
+    return payload_bytes(message.content) if message.has_content() else 0
+
+
+def bulk_bytes(values: Mapping[str, Any]) -> int:
+    """Count what a config or metrics carry beyond single settings."""
+    lists = ([value] if type(value) is bytes else value for value in values.values() if type(value) in (bytes, list))
+    return sum(len(item) if type(item) is bytes else 8 * (type(item) is not str) for items in lists for item in items)
 
 
 def detach(content: RecordDict) -> RecordDict:
@@ -83,6 +99,11 @@ def detach_record(record: Any) -> Any:
 def metric_record(checked: Mapping[str, Any]) -> MetricRecord:
     """Make a record of numbers that have been in one, or are known to fit."""
     return record_like(_NO_METRICS, dict(checked))
+
+
+def as_metrics(returned: Record) -> Record:
+    """Accept from a user's function a dict with NumPy's or PyTorch's numbers in the place of a record."""
+    return cast(Record, checks.python_numbers(returned)) if type(returned) is dict else returned
 
 
 def content_of(named: dict[str, Any]) -> RecordDict:

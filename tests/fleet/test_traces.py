@@ -11,7 +11,7 @@ import pytest
 from fedext import Fleet
 from fedext.core.errors import SettingError
 from fedext.experiment.options.spec import Spec
-from fedext.experiment.setup.fleets import make_fleet
+from fedext.experiment.setup.trial import make_fleet
 from fedext.fleet import Availability
 from fedext.strategies import FedAsync
 from fedext.timing import simulate_timing

@@ -281,8 +281,8 @@ def test_how_often_checkpoints_are_written(tmp_path, monkeypatch, saving_seconds
         host.now += saving_seconds
         saved.append(document["version"])
 
-    monkeypatch.setattr("fedext.runtime.checkpoint.time", SimpleNamespace(monotonic=lambda: host.now))
-    monkeypatch.setattr("fedext.runtime.checkpoint.write_archive", write_archive)
+    monkeypatch.setattr("fedext.store.checkpoint.time", SimpleNamespace(monotonic=lambda: host.now))
+    monkeypatch.setattr("fedext.store.checkpoint.write_archive", write_archive)
     play(FedAsync(), [1], client(train), num_rounds=35, out=tmp_path, checkpoint_seconds=checkpoint_seconds)
     assert saved == versions
 

@@ -83,7 +83,8 @@ def test_an_event_that_does_not_fit_on_the_disk_is_an_error_and_leaves_no_half_l
 
     first, last = {"kind": "start", "time": 0}, {"kind": "end", "time": 2}
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    with closing(RunFolder(tmp_path, {}, resume=False, mark=(0, 0))) as folder:
+    with closing(RunFolder(tmp_path, {})) as folder:
+        folder.open(resume=False)
         folder.append(first)
         resource.setrlimit(resource.RLIMIT_FSIZE, ((tmp_path / "events.jsonl").stat().st_size + 5, limits[1]))
         try:

@@ -12,9 +12,8 @@ from torch.utils.data import Dataset
 
 from fedext.clients.objective import Loss, loss_on
 from fedext.clients.stacked.chain import ChainStep, chain_of
-from fedext.clients.stacked.mapped import MappedStep
 from fedext.clients.stacked.rows import Rows
-from fedext.clients.stacked.stack import Rule, Stack
+from fedext.clients.stacked.stack import MappedStep, Rule, Stack
 from fedext.clients.training import PlainSGD
 from fedext.grids.seeding import seeded
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,10 +12,12 @@ import torch
 from flwr.app import Message, MessageType, MetricRecord
 from torch.utils.data import Dataset
 
+from fedext.clients.parts import Frozen, Probe, Proximal, ScaledRate
 from fedext.clients.stacked.examination import StackableModel
 from fedext.clients.stacked.rows import Rows, stacked_batches
 from fedext.clients.stacked.stack import Stack
 from fedext.clients.trainer import draw_seeds, merged_config, steps_of
+from fedext.clients.training import Part
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.grids.jobs import Job
@@ -24,7 +26,7 @@ from fedext.wire import records
 # The most clients in a stack, bytes of their weights, and bytes of their activations. A CPU has its caches to fit.
 _LIMITS = {"cpu": (64, 4 * 2**20, 8 * 2**20), "cuda": (256, 2**29, 2**31)}
 _SMALLEST_FOR_THREADS = 2**18  # bytes: with less to do in each call, threads mostly wait for the interpreter
-_UNSTACKED_KEYS = {keys.MEASURE_ENDS, keys.PERSONAL_LAMBDA}
+_SERVED = (ScaledRate, Probe, Frozen, Proximal)  # a task for any other part goes through the client itself
 _CONFIRMED_KEYS = (keys.LR_SCALE, keys.PROBE, keys.PROXIMAL_MU)
 
 
@@ -47,7 +49,17 @@ class _Task:
 
 
 class TorchStacker:
-    def __init__(self, model: StackableModel, data: Sequence[Dataset[Any]], device: torch.device) -> None:
+    """`parts` and `other_keys` are what the client follows beyond a task's size and rate."""
+
+    def __init__(
+        self,
+        model: StackableModel,
+        data: Sequence[Dataset[Any]],
+        device: torch.device,
+        parts: Sequence[type[Part]],
+        other_keys: Collection[str],
+    ) -> None:
+        self._unserved, self._other_keys = {part.key for part in parts if part not in _SERVED}, set(other_keys)
         self._model, self._data, self._device = model, data, device
         self._rows_of = lru_cache(maxsize=4096)(lambda partition: Rows.of(data[partition]))
 
@@ -82,8 +94,10 @@ class TorchStacker:
         """A request that is wrong in any way is left to the client itself, which has the words for it."""
         if job.request.metadata.message_type != MessageType.TRAIN:
             return None
-        config, node = merged_config(records.config_of(job.request.content), job.context), job.context.node_config
-        if node["num-partitions"] != len(self._data) or not _UNSTACKED_KEYS.isdisjoint(config):
+        request, node = records.config_of(job.request.content), job.context.node_config
+        config = merged_config(request, job.context)
+        is_served = self._unserved.isdisjoint(config) and self._other_keys.isdisjoint(request)
+        if node["num-partitions"] != len(self._data) or not is_served:
             return None
         rows, frozen = self._rows_of(node["partition-id"]), config.get(keys.FROZEN_ARRAYS, [])
         if rows is None or not rows.size or not isinstance(frozen, list) or not self._model.state.keys() >= set(frozen):

@@ -11,9 +11,8 @@ from fedext.core.target import Target, is_accuracy, main_metric
 from fedext.experiment.options.spec import APP_CLIENTS, APP_ROUNDS, NO_TARGET, Spec
 from fedext.experiment.setup.candidates import Candidate, candidates
 from fedext.experiment.setup.catalog import Setting, make_strategy
-from fedext.experiment.setup.fleets import has_absences, make_fleet
 from fedext.experiment.setup.flower_app import FlowerApp
-from fedext.experiment.setup.trial import code_of, devices_of, digest_of
+from fedext.experiment.setup.trial import code_of, devices_of, digest_of, has_absences, make_fleet
 from fedext.runs import label
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EventCallback

@@ -17,9 +17,8 @@ from fedext.experiment.options.spec import MAX_DEFAULT_CONCURRENCY, STACKING, Sp
 from fedext.experiment.setup import inputs
 from fedext.experiment.setup.candidates import Candidate, candidates
 from fedext.experiment.setup.catalog import Setting, make_strategy
-from fedext.experiment.setup.fleets import has_absences, make_fleet
 from fedext.experiment.setup.recipe import Recipe
-from fedext.experiment.setup.trial import code_of, devices_of, digest_of
+from fedext.experiment.setup.trial import code_of, devices_of, digest_of, has_absences, make_fleet
 from fedext.fleet import Fleet
 from fedext.runs import label
 from fedext.runtime.result import TimedResult

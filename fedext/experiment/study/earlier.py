@@ -5,12 +5,13 @@ from itertools import count
 from pathlib import Path
 
 from fedext.core.errors import RunError, SettingError
+from fedext.core.stored import plain
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import AnyTrial, Plan
 from fedext.runs import label
 from fedext.runs.history import SUPERSEDED, read_history
-from fedext.store.folder import CHECKPOINT_FILE, RUN_FILE, plain
+from fedext.store.folder import CHECKPOINT_FILE, RUN_FILE
 from fedext.strategies import Adam, Momentum, Yogi
 from fedext.wire.flower import log
 

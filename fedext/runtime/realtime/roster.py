@@ -7,9 +7,9 @@ from functools import partial
 from flwr.serverapp import Grid
 
 from fedext.core.errors import RunError
+from fedext.core.stored import Resumable
 from fedext.runtime.clock import Joined, Left
 from fedext.runtime.realtime.courier import Courier
-from fedext.store.resumable import Resumable
 from fedext.wire import flower
 
 _POLL_SECONDS = 0.2

@@ -13,10 +13,10 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedext.core import keys
+from fedext.core.stored import Resumable
 from fedext.runtime.clock import RESTARTED, GridEvent, Joined, Left, Replied
 from fedext.runtime.realtime.courier import Courier
 from fedext.runtime.realtime.roster import Roster
-from fedext.store.resumable import Resumable
 from fedext.wire import flower, records
 from fedext.wire.legacy import Translator
 

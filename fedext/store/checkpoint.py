@@ -1,0 +1,138 @@
+"""checkpoint.zip: when it is written, what it holds of a strategy, and whether a run may go on from it."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, get_args
+
+from flwr.app import ArrayRecord
+
+from fedext.core.buffer import Buffer
+from fedext.core.errors import SettingError
+from fedext.core.events import Update
+from fedext.core.machine import Machine
+from fedext.core.optimizers import Moments
+from fedext.core.stored import Resumable, differences
+from fedext.store.archive import reading_archive, write_archive
+from fedext.store.codec import Encoder, NotPlain, classes_within
+from fedext.store.folder import CHECKPOINT_FILE, RunFolder, writing_to
+from fedext.wire.flower import log
+
+FORMAT_VERSION = 1
+
+_RUNNING_PER_SAVING = 30  # so that checkpoints take about 3% of the time
+_SIMULATION_GAP_SECONDS = 10.0
+_START_AFRESH = "Put back a copy of it, or start a new run in another folder."
+
+
+class Checkpoints:
+    """Saves and restores a run's `parts`, which hold instances of `classes`, and its strategy."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        parts: Resumable,
+        classes: Iterable[type],
+        machine: Machine[Any],
+        first_model: ArrayRecord,
+        gap: float | None,
+    ) -> None:
+        self._folder, self._path, self._parts, self._machine = folder, folder.path / CHECKPOINT_FILE, parts, machine
+        self._classes = classes_within(classes)
+        self._state_classes = self._classes | classes_within(_types_used_by(machine))
+        model = {name: [str(array.dtype), *array.shape] for name, array in first_model.items()}
+        self._settings = folder.settings | {"model": model}
+        self._first_attributes = self._attributes()
+        self._lost: set[str] = set()
+        self._gap, self._due = gap, 0.0
+        self._saved_at: tuple[int, int] | None = None
+        self._is_needed = self._has_given_up = False
+
+    def load(self, free_to_change: Iterable[str]) -> bool:
+        """Restore the run if it has a checkpoint, and say so. No file is changed."""
+        self._is_needed = True
+        if not self._path.exists():
+            return False
+        with reading_archive(self._path, FORMAT_VERSION, _START_AFRESH) as archive:
+            self._refuse_other_settings(archive.document["settings"], set(free_to_change))
+            self._refuse_earlier_end(archive.document)
+            self._machine.state = archive.decode("strategy", self._state_classes)
+            if "attributes" in archive.document:
+                vars(self._machine).update(archive.decode("attributes", self._state_classes))
+            parts = archive.decode("run", self._classes)
+        self._parts.restore(parts)  # this calls the Grid, whose errors are not the file's
+        return True
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due and self._folder.mark != self._saved_at
+
+    def save(self, version: int, seconds: float, model: ArrayRecord) -> None:
+        if self._has_given_up:
+            return
+        started, encoder = time.monotonic(), Encoder()
+        try:
+            own = {"strategy": self._machine.state, "attributes": self._changed_attributes()}
+            document = {key: encoder.encode(value, self._state_classes) for key, value in own.items()}
+            document["run"] = encoder.encode(self._parts.snapshot(), self._classes)
+        except NotPlain as error:
+            self._give_up(error)
+            return
+        document |= {"format": FORMAT_VERSION, "settings": self._settings, "version": version, "time": seconds}
+        with writing_to(self._folder.path):
+            self._folder.sync()
+            self._folder.write_model(model)
+            write_archive(self._path, document, encoder)
+        ended, least = time.monotonic(), 0.0 if self._settings["clock"] == "real" else _SIMULATION_GAP_SECONDS
+        gap = max(least, _RUNNING_PER_SAVING * (ended - started)) if self._gap is None else self._gap
+        self._due, self._saved_at = ended + gap, self._folder.mark
+
+    def _attributes(self) -> dict[str, Any]:
+        """Return each of the strategy's attributes in a list as it would be stored, or None if it cannot be."""
+        encoded: dict[str, Any] = dict.fromkeys(name for name in vars(self._machine) if name not in ("state", "_loop"))
+        for name in encoded:
+            with suppress(NotPlain, RecursionError):
+                encoded[name] = Encoder().encode([getattr(self._machine, name)], self._state_classes)
+        return encoded
+
+    def _changed_attributes(self) -> dict[str, Any]:
+        """Return what a subclass keeps beside `state`, such as a counter."""
+        changed = {name: now for name, now in self._attributes().items() if now != self._first_attributes.get(name, 0)}
+        for name in sorted({name for name, now in changed.items() if now is None} - self._lost):
+            self._lost.add(name)
+            log.warning("The strategy's attribute %s holds no plain data, so a resume will not restore it.", name)
+        return {name: getattr(self._machine, name) for name, now in changed.items() if now is not None}
+
+    def _give_up(self, error: NotPlain) -> None:
+        problem = (
+            f"The strategy's state holds a {error}, which a checkpoint cannot. Keep to numbers, text, NumPy arrays, "
+            "built-in collections, and dataclasses that the state's annotations name."
+        )
+        if self._is_needed:
+            raise SettingError(problem)
+        log.warning("%s No more checkpoints are written.", problem)
+        self._has_given_up = True
+
+    def _refuse_other_settings(self, saved: Mapping[str, Any], free: set[str]) -> None:
+        stored, given = ({key: side[key] for key in side if key not in free} for side in (saved, self._settings))
+        for name, before, now in differences(stored, given, self._folder.unsaid):
+            raise SettingError(
+                f"{self._path} is from a run with other settings: {name} was {before!r}, and is now {now!r}. Set it "
+                "back, or start a new run in another folder."
+            )
+
+    def _refuse_earlier_end(self, document: Mapping[str, Any]) -> None:
+        for name, reached in (("num_rounds", document["version"]), ("max_seconds", document["time"])):
+            limit = self._settings[name]
+            if limit is not None and limit < reached and limit != document["settings"][name]:
+                raise SettingError(f"{name} is {limit:g}, but {self._path} is at {reached:g} already. Raise it.")
+
+
+def _types_used_by(machine: Machine[Any]) -> Iterator[Any]:
+    """Yield a strategy's declared state, then the classes that its `initial_state` can see, then our own parts."""
+    for kind in type(machine).__mro__:
+        for base in vars(kind).get("__orig_bases__", ()):
+            yield from get_args(base)
+    visible = getattr(machine.initial_state, "__globals__", {})
+    yield from (value for value in visible.values() if isinstance(value, type))
+    yield from (Buffer, Moments, Update)
