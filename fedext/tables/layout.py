@@ -1,6 +1,5 @@
 """A table's lines, its separator and where its header is."""
 
-import codecs
 import csv
 import io
 import re
@@ -11,6 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fedext.core.errors import SettingError
+from fedext.core.text import decode
 
 MAX_BYTES = 2**30
 MAX_LINES = 20_000_000
@@ -29,55 +29,45 @@ def canonical(name: str) -> str:
 
 
 class Text:
-    """A file's lines. They are decoded as they are read, since text can take four times the memory of its bytes."""
+    """A file's lines, whatever its encoding and line ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
             with path.open("rb") as file:
                 too_large = path.stat().st_size > MAX_BYTES
-                self._data = b"" if too_large else file.read(MAX_BYTES + 1)
+                data = b"" if too_large else file.read(MAX_BYTES + 1)
         except OSError as error:
             raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
-        if too_large or len(self._data) > MAX_BYTES:
+        if too_large or len(data) > MAX_BYTES:
             raise SettingError(f"{path} is larger than {MAX_BYTES / 2**30:g} GiB, the limit for a table.")
-        if self._data.startswith(_OTHER_FORMATS):
+        if data.startswith(_OTHER_FORMATS):
             raise SettingError(f"{path} is a workbook or a compressed file. Save the table as CSV.")
-        self.line_count = max(self._data.count(b"\n"), self._data.count(b"\r"))
+        self.line_count = max(data.count(b"\n"), data.count(b"\r"))
         if self.line_count > MAX_LINES:
             raise SettingError(f"{path} has more than {MAX_LINES:,} lines, the limit for a table.")
-        self._encoding = _encoding_of(self._data)
+        text = decode(data, path)
+        del data
+        self._text = text.replace("\r\n", "\n").replace("\r", "\n")
+        if "\0" in text:
+            raise self._error(self._text.index("\0"), "this is not text. Save the table as CSV in UTF-8.")
 
     def __iter__(self) -> Iterator[str]:
         return chain.from_iterable(map(io.StringIO, self._blocks()))
 
     def _blocks(self) -> Iterator[str]:
-        """Yield many whole lines at a time, so that checking them costs nothing for each."""
-        # Escapes keep different names apart, even in a code page that is not the one assumed.
-        file = io.TextIOWrapper(io.BytesIO(self._data), self._encoding, errors="backslashreplace")
-        line = 1
-        while block := file.read(_BLOCK_CHARACTERS):
-            last_start = block.rfind("\n") + 1
-            block += file.readline(MAX_LINE_CHARACTERS + 1)
-            if "\0" in block:
-                line += block.count("\n", 0, block.index("\0"))
-                raise SettingError(f"{self.path}, line {line}: this is not text. Save the table as CSV in UTF-8.")
-            if len(block) - last_start > MAX_LINE_CHARACTERS:
-                line += block.count("\n", 0, last_start)
-                limit = f"{MAX_LINE_CHARACTERS:,} characters, the limit for a line"
-                raise SettingError(f"{self.path}, line {line}: this is longer than {limit}.")
-            line += block.count("\n")
-            yield block
+        """Yield many whole lines at a time, since StringIO takes four bytes for each character."""
+        text, start = self._text, 0
+        while start < len(text):
+            end = text.find("\n", start + _BLOCK_CHARACTERS) + 1 or len(text)
+            if end - text.rfind("\n", 0, end - 1) - 1 > MAX_LINE_CHARACTERS:
+                raise self._error(end - 1, f"this is longer than {MAX_LINE_CHARACTERS:,} characters, the limit.")
+            yield text[start:end]
+            start = end
 
-
-def _encoding_of(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    try:
-        data.isascii() or data.decode("utf-8")
-    except UnicodeDecodeError:
-        return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "cp1252"
-    return "utf-8-sig"
+    def _error(self, position: int, problem: str) -> SettingError:
+        line = self._text.count("\n", 0, position) + 1
+        return SettingError(f"{self.path}, line {line}: {problem}")
 
 
 @dataclass(frozen=True)

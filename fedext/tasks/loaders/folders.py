@@ -1,13 +1,12 @@
 """The files in a user's folder, and their text."""
 
-import codecs
 import os
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 
 from fedext.core.errors import SettingError
-from fedext.wire.flower import log
+from fedext.core.text import decode
 
 MAX_FILES = 2_000_000
 
@@ -50,17 +49,9 @@ def name_of(path: Path) -> str:
 def read_text(path: Path) -> str:
     """Return the same text for any of the usual encodings and line ends."""
     try:
-        data = path.read_bytes()
+        text = decode(path.read_bytes(), path, errors="replace")
     except OSError as error:
         raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeError as error:
-        if is_wide or data.startswith(codecs.BOM_UTF8):
-            raise SettingError(f"{path} is damaged: {error}. Save it again in UTF-8.") from None
-        text = data.decode("cp1252", errors="replace")
-        log.warning("%s is not in UTF-8, and is read as Windows-1252.", path)
     if "\0" in text:
         raise SettingError(f"{path} is not text. Remove it, or save it in UTF-8.")
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
