@@ -4,14 +4,14 @@ import argparse
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from fedext.cli import calibrate, compare, deploy, report, timing
-from fedext.cli.blame import users_line
 from fedext.cli.options import Parser
-from fedext.core.errors import FedextError, SettingError
+from fedext.cli.terminal import Unfailing, error_line
+from fedext.core.errors import SettingError
 
 _INTERRUPTED = 130
 
@@ -27,6 +27,11 @@ class _Version(argparse.Action):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with redirect_stdout(sys.stdout and Unfailing(sys.stdout)), redirect_stderr(sys.stderr and Unfailing(sys.stderr)):
+        return _main(argv)
+
+
+def _main(argv: Sequence[str] | None) -> int:
     parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -45,14 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
         arguments.command(arguments)
     except Exception as error:
-        where = users_line("".join(traceback.format_exception(error)))
-        is_expected = isinstance(error, FedextError | OSError)
-        if os.getenv("FEDEXT_TRACEBACK") or not (is_expected or where):
+        if os.getenv("FEDEXT_TRACEBACK") or (line := error_line(error)) is None:
             raise
-        first_line = str(error).partition("\n")[0] + where
-        if not is_expected:
-            first_line = f"{type(error).__name__}: {first_line}. For the whole traceback, set FEDEXT_TRACEBACK=1."
-        print(f"fedext: error: {first_line}", file=sys.stderr)
+        print(f"fedext: error: {line}", file=sys.stderr)
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt as interruption:
         print(f"fedext: interrupted. {interruption}".rstrip(), file=sys.stderr)

@@ -4,17 +4,17 @@ import argparse
 
 from fedext.cli.options import Commands, add_command, add_experiment_options, spec_from
 from fedext.core.errors import SettingError
-from fedext.experiment.options.spec import DEMO_STRATEGIES
+from fedext.experiment.options.names import DEMO_STRATEGIES
 
 
 def register(commands: Commands) -> None:
     summary = "train several strategies on the same data and devices; with no options, the demo"
     parser = add_command(commands, "compare", summary, compare)
-    add_experiment_options(parser, f"repeat it for several (default: {', '.join(DEMO_STRATEGIES)})")
+    add_experiment_options(parser, strategies=", ".join(DEMO_STRATEGIES))
     parser.add_argument("--resume", action="store_true", help="go on with the study in --out, keeping what is done")
 
     parser = add_command(commands, "run", "train one strategy", run)
-    add_experiment_options(parser, "default: fedbuff")
+    add_experiment_options(parser, strategies="fedbuff")
     parser.add_argument("--resume", action="store_true", help="continue or extend the run in --out")
 
 

@@ -8,9 +8,10 @@ from fedext.cli import output
 from fedext.cli.progress import Progress, quiet_flower
 from fedext.core.errors import SettingError
 from fedext.experiment.options.spec import Spec
-from fedext.experiment.study import earlier, runner
+from fedext.experiment.study import runner
 from fedext.experiment.study.tuning import SCORES_FILE
 from fedext.report import answer
+from fedext.report.publish import refuse_foreign
 from fedext.runs import ranking
 from fedext.runs.history import History, read_history
 from fedext.runs.label import LABEL_FILE
@@ -24,7 +25,11 @@ def conduct(spec: Spec, out: Path | None) -> None:
         comparisons = runner.prepare(spec)
         if out:
             for name, comparison in comparisons.items():
-                _check_folder(out / name, comparison, spec.resume)
+                if not spec.resume:
+                    _refuse_taken(out / name)
+                comparison.examine(out / name)
+                refuse_foreign(out / name)
+            refuse_foreign(out)
         out = output.make_folder(out)
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
         try:
@@ -38,13 +43,6 @@ def conduct(spec: Spec, out: Path | None) -> None:
             gc.unfreeze()
     if len(rankings) > 1:
         output.publish_study(rankings, out)
-
-
-def _check_folder(folder: Path, comparison: runner.Comparison, resume: bool) -> None:
-    if resume:
-        earlier.refuse_other_task(comparison.first, folder)
-    else:
-        _refuse_taken(folder)
 
 
 def _refuse_taken(folder: Path) -> None:

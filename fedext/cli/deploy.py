@@ -17,7 +17,7 @@ def register(commands: Commands) -> None:
     own = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=Parser)
 
     parser = add_command(own, "local", "start a SuperLink and SuperNodes on this machine, train and report", local)
-    add_experiment_options(parser, "default: fedbuff", f"one SuperNode for each (default: {LOCAL_NODES})")
+    add_experiment_options(parser, strategies="fedbuff", clients=f"{LOCAL_NODES} SuperNodes")
 
     parser = add_command(own, "init", "make certificates, keys and a bundle for each device, or add devices", init)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -27,7 +27,7 @@ def register(commands: Commands) -> None:
 
     parser = add_command(own, "server", "run an experiment on the devices, resuming it after any stop", server)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="the server's bundle")
-    add_experiment_options(parser, "default: fedbuff", "partitions (default: one for each device)", "FOLDER/run")
+    add_experiment_options(parser, "FOLDER/run", strategies="fedbuff", clients="a partition for each device")
 
     for name, summary, command in (
         ("check", "check this device's software, CUDA, data and clock, and the server's certificate", check),
@@ -60,13 +60,15 @@ def init(arguments: argparse.Namespace) -> None:
 def server(arguments: argparse.Namespace) -> None:
     spec = spec_from(arguments, ("fedbuff",), is_deployed=True)
     from fedext.deploy.bundles import ServerBundle
-    from fedext.deploy.server.submission import make_job
+    from fedext.deploy.server.submission import submission_of
     from fedext.deploy.server.supervisor import Server
+    from fedext.report.publish import refuse_foreign
 
     bundle = ServerBundle.read(arguments.folder)
     out = arguments.out or bundle.folder / "run"
+    refuse_foreign(out)
     try:
-        Server(bundle, make_job(spec, bundle, out), _say).run()
+        Server(bundle, submission_of(spec, bundle, out), _say).run()
     except KeyboardInterrupt:
         raise KeyboardInterrupt("The same command resumes the run.") from None
     _report(out)

@@ -1,28 +1,17 @@
 """The options of an experiment, which several commands share."""
 
 import argparse
-import dataclasses
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from fedext.core.errors import SettingError
-from fedext.experiment.options import schedules, spec
-from fedext.experiment.options.spec import Spec
-from fedext.experiment.options.values import PARSERS, REPEATABLE, field_of, option_of, strategy_name
+from fedext.experiment.options.names import APP_STRATEGIES, strategy_name
+from fedext.experiment.options.spec import OPTIONS, Option, Spec
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
-
-_NOT_WITH_APP = (
-    *("dataset", "data_dir", "label", "client_column", "ignored_columns", "partition", "model", "client"),
-    *(*spec.TRAINING, "device", "stack", "stop_at_target", "tuning_seeds"),
-)
-_DATASETS = ", ".join(name.replace("synthetic", "synthetic:A,B") for name in spec.DEFAULTS)
-_MODELS = (
-    "linear, svm, mlp, cnn, fedavg-cnn, fedopt-cnn, resnet20, resnet18-gn, vgg11, lstm, keyword, torchvision:NAME or "
-    "module:function"
-)
 
 
 class Parser(argparse.ArgumentParser):
@@ -43,80 +32,26 @@ def add_command(
     return parser
 
 
-def add_experiment_options(
-    parser: Parser, strategy_help: str, clients_help: str = "", default_out: str = "a new folder under ./runs"
-) -> None:
+def add_experiment_options(parser: Parser, out: str = "a new folder under ./runs", **usual: str) -> None:
+    """`usual` holds, by field, the defaults that are this command's own."""
     parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml", help="options override it")
-    groups = {
-        "task": [
-            ("app", "FOLDER", "a Flower app, which brings its own data, model and training"),
-            ("dataset", "NAME", f"{_DATASETS}, FILE.csv, hf:NAME or module:function (default: digits)"),
-            ("data-dir", "FOLDER", "the data set's files (default: download into ./data)"),
-            ("label", "COLUMN", "of a CSV file: the column to predict"),
-            ("client-column", "COLUMN", "of a CSV file: the column that names each row's client"),
-            ("ignore-column", "COLUMN", "of a CSV file; repeat it for several"),
-            (
-                "partition",
-                "SPLIT",
-                "iid, dirichlet:ALPHA, shards:K, unequal:SIGMA, natural or flwr:Name(...) "
-                "(default: natural where the data has clients, otherwise dirichlet:0.5)",
-            ),
-            ("model", "NAME", f"{_MODELS} (default: suits the data)"),
-            ("client", "CLASS", "module:Class, in the place of TorchClient"),
-            ("code-dir", "FOLDER", "where modules are also looked for (default: beside the experiment file)"),
-        ],
-        "fleet": [
-            ("fleet", "NAME", "phones (default), silos, equal or a CSV file"),
-            ("availability", "FILE", "a trace of when devices are online"),
-            ("bandwidth", "FILE", "a table of link speeds to draw from"),
-            ("clients", "N", clients_help or "default: suits the data"),
-            ("concurrency", "N", f"clients at once (default: all; simulated, up to {spec.MAX_DEFAULT_CONCURRENCY})"),
-        ],
-        "training": [
-            ("strategy", "NAME", f"{', '.join(spec.STRATEGIES)} or module:Class; {strategy_help}"),
-            ("local-steps", "N", f"steps per task {_default('local_steps')}"),
-            ("local-epochs", "N", "in the place of --local-steps"),
-            ("batch-size", "N", _default("batch_size")),
-            ("lr", "RATE", f"the clients' SGD rate {_default('lr')}"),
-            ("lr-schedule", "FORM", f"by version: {schedules.FORMS}"),
-            ("momentum", "M", "of the clients' SGD (default: 0)"),
-            ("weight-decay", "D", "of the clients' SGD (default: 0)"),
-            ("augment", "HOW", "of images: none (default), crop, flip or crop-flip"),
-        ],
-        "length and evaluation": [
-            ("max-seconds", "S", "the run's time, simulated or real (default: suits the fleet)"),
-            ("rounds", "N", "versions of the first strategy; any others get as much time"),
-            ("timeout", "S", "after which a task counts as failed (default: none; on real devices, 3600)"),
-            ("metric", "NAME", f"{', '.join(spec.METRICS)}; with --app, any that it reports"),
-            ("target", "LEVEL", f"of the metric, or none to rank by its final value {_default('accuracy')}"),
-            ("stop-at-target", "", "end each run as soon as it meets the target"),
-            ("evaluate-every", "N", "versions between evaluations; 0: only at the end (default: evenly in time)"),
-            ("evaluations", "N", f"at most, evenly in time {_default('evaluations')}"),
-            ("fraction-evaluate", "SHARE", "of the clients, which also evaluate (default: 1 for asypfl, otherwise 0)"),
-        ],
-        "live metrics": [
-            ("tensorboard", "FOLDER", "write them there, for TensorBoard"),
-            ("on-event", "FUNCTION", "module:function, which takes a run's name and returns a callback for its events"),
-        ],
-        "host": [
-            ("seed", "N", "repeat it for several (default: 0)"),
-            ("tuning-seed", "N", "for the runs that choose among a file's lists; repeatable (default: as --seed)"),
-            ("device", "NAME", "cpu (default), cuda, cuda:N or auto"),
-            ("workers", "N", "Ray actors (default: 0, train in this process)"),
-            ("ray-address", "HOST:PORT", "join this Ray cluster, by default with a worker for each of its CPUs"),
-            ("stack", "WHEN", "train the tasks in flight as one batch: auto (default), on or off"),
-        ],
-    }
-    for title, options in groups.items():
-        group = parser.add_argument_group(title)
-        for option, metavar, text in options:
-            how: dict[str, Any] = {"action": "store_const", "const": True}
-            if metavar:
-                action = "append" if option in REPEATABLE else "store"
-                parse = str if option == "strategy" else PARSERS[option]  # the file may have names of its own
-                how = {"action": action, "type": parser_for(parse), "metavar": metavar}
-            group.add_argument(f"--{option}", dest=field_of(option), help=text, **how)
-    group.add_argument("--out", type=Path, metavar="FOLDER", help=f"default: {default_out}")
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(o.group for o in OPTIONS.values())}
+    for option in OPTIONS.values():
+        add_option(groups[option.group], option, usual.get(option.name, ""))
+    groups["host"].add_argument("--out", type=Path, metavar="FOLDER", help=f"default: {out}")
+
+
+def add_option(parser: "argparse._ActionsContainer", option: Option, usual: str = "", **how: Any) -> None:
+    usual = usual or option.usual or option.default
+    text = option.help + "; repeatable" * option.is_repeatable + (f" (default: {usual})" if usual else "")
+    if option.metavar:
+        parse = str if option.parse is strategy_name else option.parse  # a file may have names of its own
+        action = "append" if option.is_repeatable else "store"
+        how = {"action": action, "type": parser_for(parse), "metavar": option.metavar} | how
+    else:
+        how = {"action": "store_const", "const": True}
+    without_markdown = re.sub(r"`|\[(.*?)\]\(.*?\)", r"\1", text).replace("%", "%%")
+    parser.add_argument(f"--{option.flag}", dest=option.name, help=without_markdown, **how)
 
 
 def parser_for(parse: Callable[[str], Any]) -> Callable[[str], Any]:
@@ -132,15 +67,17 @@ def parser_for(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...], is_deployed: bool = False) -> Spec:
-    given = {f.name: value for f in dataclasses.fields(Spec) if (value := getattr(arguments, f.name, None)) is not None}
+    given = {name: value for name in (*OPTIONS, "resume") if (value := getattr(arguments, name, None)) is not None}
     if arguments.experiment is not None:
         given = _over_file(arguments, given)
     if "app" in given:
-        named = [*(name for name, value in given.items() if value), *given.get("lists", ())]
-        is_refused = (lambda name: name not in ("app", "clients")) if is_deployed else _NOT_WITH_APP.__contains__
-        for name in filter(is_refused, named):
-            raise SettingError(f"--{option_of(name)} does not apply to --app: the app's own settings do.")
-        default_strategies = spec.APP_STRATEGIES if len(default_strategies) > 1 else default_strategies
+        named = [*(name for name, value in given.items() if value and name in OPTIONS), *given.get("lists", ())]
+        for name in named:
+            if not (name in ("app", "clients") if is_deployed else OPTIONS[name].with_app):
+                raise SettingError(f"--{OPTIONS[name].flag} does not apply to --app: the app's own settings do.")
+        if is_deployed and given.get("parameters"):
+            raise SettingError("[parameters] do not apply to --app: the app's own settings do.")
+        default_strategies = APP_STRATEGIES if len(default_strategies) > 1 else default_strategies
     if given.get("resume") and arguments.out is None:
         raise SettingError("--resume continues the run in a folder: give that as --out.")
     try:
@@ -148,8 +85,12 @@ def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...]
         given["strategies"] = [strategy_name(name, given.get("parameters", ())) for name in names]
     except ValueError as error:
         arguments.parser.error(f"argument --strategy: {error}")
-    given |= {name: tuple(dict.fromkeys(given[name])) for name in REPEATABLE.values() if name in given}
-    return Spec(**given)
+    given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
+    spec = Spec(**given)
+    unused = [f"--{option.flag}" for option in spec.given() if not option.deployed]
+    if is_deployed and (unused := unused + ["each --seed but the first"] * (len(spec.seeds) > 1)):
+        print(f"fedext: real devices make no use of {', '.join(unused)}.", file=sys.stderr)
+    return spec
 
 
 def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
@@ -162,7 +103,7 @@ def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str
         arguments.parser.error(f"{path} is a folder, not an experiment file. For a Flower app, write --app {path}")
     if not path.exists() and path.suffix != ".toml":
         arguments.parser.error(f"there is no file {str(path)!r}. To give several values, repeat the option")
-    fields = read_experiment(path)
+    fields = read_experiment(path, given.get("data_dir"))
     if "app" not in fields | given:
         fields.setdefault("code_dir", path.parent)
     search_in(given.get("code_dir", fields.get("code_dir", path.parent)))
@@ -171,8 +112,3 @@ def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str
         if listed and not any(is_same(name, other) for other in listed):
             print(f"fedext: {path} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
     return overridden(fields, given)
-
-
-def _default(field: str) -> str:
-    values = (getattr(spec.DEFAULTS[name], field) for name in ("digits", "fashion-mnist"))
-    return "(default: {} for digits, {} for fashion-mnist)".format(*values)

@@ -7,8 +7,9 @@ from typing import Any, Self
 
 import rich.progress
 
-from fedext.cli.blame import users_line
 from fedext.cli.output import console
+from fedext.cli.terminal import users_line
+from fedext.core.errors import cause_in
 from fedext.core.target import PERSONAL, main_metric
 from fedext.runs.formats import format_metric, format_seconds
 from fedext.runtime.settings import EventCallback
@@ -105,4 +106,4 @@ class _Warnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name == flower.log.name:
-            self._progress.warn(record.getMessage().partition("\n")[0] + users_line(record.getMessage()))
+            self._progress.warn(cause_in(record.getMessage()) + users_line(record.getMessage()))

@@ -2,10 +2,11 @@
 
 import argparse
 
-from fedext.cli.options import Commands, add_command, parser_for
+from fedext.cli.options import Commands, add_command, add_option, parser_for
 from fedext.core import keys
-from fedext.experiment.options.spec import DEFAULTS, Spec
-from fedext.experiment.options.values import PARSERS, positive
+from fedext.experiment.options.names import DEFAULTS, strategy_name
+from fedext.experiment.options.spec import OPTIONS, Spec
+from fedext.experiment.options.values import positive
 
 _STRATEGIES = ("fedavg", "fedasync", "fedbuff", "timelyfl", "compass")
 _CLIENTS, _CONCURRENCY, _ROUNDS = 10_000, 100, 100
@@ -19,21 +20,19 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--model-mb", type=megabytes, required=True, metavar="MB", help="the model's size, in 10^6 bytes"
     )
-    names = f"repeat it for several (default: {', '.join(_STRATEGIES)})"
-    parser.add_argument("--strategy", type=parser_for(PARSERS["strategy"]), action="append", metavar="NAME", help=names)
-    for option, metavar, default, text in (
-        ("fleet", "NAME", "phones", "phones (default), silos, equal or a CSV file"),
-        ("clients", "N", None, f"default: {_CLIENTS}"),
-        ("concurrency", "N", None, f"default: all, up to {_CONCURRENCY}"),
-        ("local-steps", "N", _TASK.local_steps, "default: %(default)s"),
-        ("batch-size", "N", _TASK.batch_size, "default: %(default)s"),
-        ("rounds", "N", None, f"versions of the first strategy; the others get as much time (default: {_ROUNDS})"),
-        ("max-seconds", "S", None, "simulated time for each strategy"),
-        ("timeout", "S", None, "after which a task counts as failed"),
-        ("seed", "N", 0, "default: 0"),
+    add_option(parser, OPTIONS["strategies"], ", ".join(_STRATEGIES), type=parser_for(strategy_name))
+    parser.add_argument("--seed", type=parser_for(OPTIONS["seeds"].parse), default=0, metavar="N", help="default: 0")
+    for name, default, usual in (
+        ("fleet", "phones", ""),
+        ("clients", None, _CLIENTS),
+        ("concurrency", None, f"all, up to {_CONCURRENCY}"),
+        ("local_steps", _TASK.local_steps, _TASK.local_steps),
+        ("batch_size", _TASK.batch_size, _TASK.batch_size),
+        ("rounds", None, _ROUNDS),
+        ("max_seconds", None, "that of --rounds"),
+        ("timeout", None, "none"),
     ):
-        parse = parser_for(PARSERS[option])
-        parser.add_argument(f"--{option}", type=parse, default=default, metavar=metavar, help=text)
+        add_option(parser, OPTIONS[name], str(usual), default=default)
     for option, unit in (("message", "message that it sends or receives"), ("aggregation", "version")):
         text = f"the server's time for each {unit} (default: 0)"
         parser.add_argument(f"--{option}-seconds", type=float, default=0.0, metavar="S", help=text)
@@ -53,7 +52,7 @@ def timing(arguments: argparse.Namespace) -> None:
     setting = Setting(len(fleet), arguments.concurrency or min(len(fleet), _CONCURRENCY), 0.0, on_our_loop=True)
     rounds, seconds, lines = arguments.rounds or (None if arguments.max_seconds else _ROUNDS), arguments.max_seconds, []
     has_costs = arguments.message_seconds or arguments.aggregation_seconds
-    for name in dict.fromkeys(arguments.strategy or _STRATEGIES):
+    for name in dict.fromkeys(arguments.strategies or _STRATEGIES):
         strategy = make_strategy(name, setting, {})
         assert isinstance(strategy, EventStrategy)
         result = simulate_timing(

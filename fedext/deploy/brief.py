@@ -9,11 +9,12 @@ from fedext.core.errors import SettingError
 from fedext.experiment.setup.recipe import Recipe
 
 CONFIG_KEY = "task"
+SCHEDULE_KEY = "lr-schedule"  # in a request only for the checkpoint to compare: the server has applied it
 
 
 @dataclass(frozen=True)
-class Task:
-    """`training` holds the recipe's extras. Of a table, `columns` are the options that name some."""
+class Brief:
+    """`training` is the recipe's. Of a table, `columns` are the options that name some."""
 
     dataset: str
     partition: str
@@ -27,17 +28,17 @@ class Task:
     encoding: Mapping[str, Any] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        """What is empty is left out, so that an older device understands a task that needs nothing new."""
+        """What is empty is left out, so that an older device understands a brief that needs nothing new."""
         return json.dumps({name: value for name, value in vars(self).items() if value != {}})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         try:
-            task = cls(**json.loads(text))
-            task.recipe()
+            brief = cls(**json.loads(text))
+            _ = brief.recipe().options
         except (TypeError, ValueError):
             raise SettingError("The server's experiment is not understood. Install its version of fedext.") from None
-        return task
+        return brief
 
     def recipe(self) -> Recipe:
-        return Recipe(self.model, tuple(self.input_shape), self.classes, **self.training)
+        return Recipe(self.model, tuple(self.input_shape), self.classes, dict(self.training))

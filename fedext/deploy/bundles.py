@@ -11,9 +11,9 @@ from typing import Any, Self
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
+from fedext.core.text import decode
 from fedext.deploy import credentials
-from fedext.experiment.options.values import suggestion
-from fedext.store.files import lock, read_toml
+from fedext.store.files import lock, read_toml, replacing
 
 FORMAT_VERSION = 1
 DEFAULT_PORT = 9092
@@ -121,8 +121,9 @@ def create(folder: Path, host: str | None, port: int | None, names: Sequence[str
     if host not in (None, bundle.host) or port not in (None, bundle.port):
         raise SettingError(f"{server} was made for {bundle.host}, port {bundle.port}. Leave out --host and --port.")
     total = bundle.partitions + len(names)
-    settings = (server / "server.toml").read_text(encoding="utf-8-sig")
-    (server / "server.toml").write_text(re.sub(r"(?m)^(\s*partitions\s*=\s*)\d+", rf"\g<1>{total}", settings), "utf-8")
+    with replacing(path := server / "server.toml") as scratch:
+        settings = re.sub(r"(?m)^(\s*partitions\s*=\s*)\d+", rf"\g<1>{total}", decode(path.read_bytes(), path))
+        scratch.write_bytes(settings.encode())
     for partition, name in enumerate(names, start=bundle.partitions):
         made.append(device := devices / name)
         device.mkdir(mode=0o700, parents=True)
@@ -176,7 +177,7 @@ def _read(folder: Path, name: str, own_keys: Mapping[str, type], *other_files: s
     path, kinds = folder / name, {"host": str, "port": int, **own_keys}
     settings = read_toml(path, FORMAT_VERSION)
     for key in settings.keys() - kinds.keys():
-        raise SettingError(f"{path}: {key} is no setting here.{suggestion(key, kinds)}")
+        raise SettingError(f"{path}: {key} is no setting here.{checks.suggestion(key, kinds)}")
     for key, kind in kinds.items():
         if type(settings.get(key)) is not kind:
             wanted = {str: "text in quotes", int: "a whole number", dict: "a table"}[kind]

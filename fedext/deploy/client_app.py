@@ -7,7 +7,7 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from fedext.clients.mods import CallNext, DurableState
-from fedext.deploy.brief import CONFIG_KEY, Task
+from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.node.data import load_node_data
 from fedext.wire import records
 
@@ -29,7 +29,9 @@ app = ClientApp(mods=[_end_if_hung, DurableState()])
 @app.train()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
-    task = Task.from_json(records.config_of(message.content)[CONFIG_KEY])
-    train, test = load_node_data(task, context.node_config)
+    brief = Brief.from_json(records.config_of(message.content)[CONFIG_KEY])
+    train, test = load_node_data(brief, context.node_config)
     device = str(context.node_config.get("device", "auto"))
-    return task.recipe().client_app(lambda _: train, lambda _: test, device)(message, context)
+    for config in records.config_records(message.content).values():
+        config.pop(SCHEDULE_KEY, None)
+    return brief.recipe().client_app(lambda _: train, lambda _: test, device)(message, context)

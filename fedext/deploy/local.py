@@ -10,9 +10,10 @@ from fedext.deploy import bundles, credentials
 from fedext.deploy.bundles import DeviceBundle, ServerBundle
 from fedext.deploy.node.supervisor import supernode
 from fedext.deploy.processes import free_port
-from fedext.deploy.server.submission import make_job
+from fedext.deploy.server.submission import submission_of
 from fedext.deploy.server.supervisor import Server
-from fedext.experiment.options.spec import LOCAL_NODES, Spec, is_table
+from fedext.experiment.options.names import is_table
+from fedext.experiment.options.spec import LOCAL_NODES, Spec
 from fedext.experiment.setup.trial import make_fleet
 
 
@@ -22,7 +23,7 @@ def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
     if spec.app is None:
         from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 
-        count = Deployment(spec, devices=count).task.clients
+        count = Deployment(spec, devices=count).brief.clients
     data_dir = ((spec.data_dir or Path()) / spec.dataset).parent if is_table(spec.dataset) else spec.data_dir
     folders = {"data-dir": data_dir, "code-dir": spec.code_dir}
     own = {name: str(folder.resolve()) for name, folder in folders.items() if folder is not None}
@@ -30,7 +31,7 @@ def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
         names = [f"node-{index}" for index in range(count)]
         first, *others = bundles.create(Path(scratch), credentials.LOOPBACK, free_port(), names)
         bundle = ServerBundle.read(first)
-        server = Server(bundle, make_job(spec, bundle, out), say)
+        server = Server(bundle, submission_of(spec, bundle, out), say)
 
         def start_nodes() -> None:
             nodes.close()

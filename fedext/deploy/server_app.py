@@ -1,19 +1,23 @@
 """The ServerApp that runs an experiment file on real devices, resuming the run in its folder."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from flwr.app import ConfigRecord, Context
+from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
 from fedext.core.errors import SettingError
-from fedext.deploy.brief import CONFIG_KEY, Task
+from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.server.supervisor import SETTING_ERROR
 from fedext.experiment.options.file import read_experiment
-from fedext.experiment.options.spec import CONDITIONS, Spec, defaults_for
+from fedext.experiment.options.names import defaults_for
+from fedext.experiment.options.spec import CONDITIONS, Spec
 from fedext.experiment.setup import inputs
-from fedext.experiment.setup.candidates import candidates
-from fedext.experiment.setup.data_trial import Trial
+from fedext.experiment.setup.candidates import Candidate, candidates
+from fedext.experiment.setup.data_trial import DataTrial
 from fedext.experiment.study import earlier, live
 from fedext.runs import label
 from fedext.tasks import references
@@ -21,7 +25,7 @@ from fedext.tasks import references
 _DEFAULT_TIMEOUT_SECONDS = 3600.0
 
 
-class Deployment:
+class Deployment(DataTrial):
     """An experiment's first seed, checked and ready for real devices.
 
     Without `clients`, the data has a partition for each of `devices`, or for each of its owners if those are fewer.
@@ -43,42 +47,39 @@ class Deployment:
             )
         # The real devices take the place of these.
         spec = dataclasses.replace(spec, device="cpu", fleet="equal", availability=None, bandwidth=None)
-        self._data = data = inputs.load_data(spec)
+        data = inputs.load_data(spec)
         if devices and not spec.clients:
             spec = dataclasses.replace(spec, clients=min(devices, inputs.natural_clients(spec, data) or devices))
         if not (spec.rounds or spec.max_seconds):
             spec = _open_ended(inputs.completed(spec, data), spec.clients or inputs.usual_clients(spec, data))
-        self._trial = trial = Trial(spec, data, spec.seeds[0], is_deployed=True)
-        self.task = Task(
-            **{name: trial.description[name] for name in ("dataset", "partition", "clients", "model")},
-            seed=trial.seed,
+        super().__init__(spec, data, spec.seeds[0], is_deployed=True)
+        self.description = {**self.description, "fleet": "real devices"}
+        parts = [f"{part.__module__}:{part.__qualname__}" for part in self.strategy(self._candidate, None).client_parts]
+        self.brief = Brief(
+            **{name: self.description[name] for name in ("dataset", "partition", "clients", "model")},
+            seed=self.seed,
             input_shape=list(data.input_shape),
             classes=data.classes,
-            training=trial.recipe(self._candidate).extras,
+            training=self.recipe(self._candidate).training | ({"parts": parts} if parts else {}),
             columns={name: value for name in inputs.COLUMNS if (value := getattr(spec, name))},
             encoding={name: value for name, value in data.encoding.items() if name != "clients"},
         )
 
-    def run(self, grid: Grid, out: Path) -> None:
-        trial, described = self._trial, {CONFIG_KEY: self.task.to_json()}
-        candidate = earlier.as_begun(self._candidate, out)
-        arguments = trial.start_arguments(candidate, trial.rounds, trial.max_seconds)
-        arguments["train_config"].update(described)
-        arguments["timeout"] = arguments["timeout"] or _DEFAULT_TIMEOUT_SECONDS
+    def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
+        client, run_config, settings = super().ingredients(candidate)
+        settings["evaluate_config"] = ConfigRecord({CONFIG_KEY: self.brief.to_json()})
+        settings["train_config"].update(settings["evaluate_config"])
         if schedule := candidate.training.get("lr_schedule"):
-            arguments["train_config"]["lr-schedule"] = schedule  # for the checkpoint to compare
-        naming = dataclasses.replace(trial.label(candidate), task={**trial.description, "fleet": "real devices"})
-        inputs.warn_of_few_tests(trial.spec, self._data)
-        label.write_encoding(out, trial.encoding)
-        with live.following(trial.spec, out) as on_event:
-            trial.strategy(candidate, trial.max_seconds).start(
-                grid,
-                **arguments,
-                evaluate_config=ConfigRecord({**described}),
-                out=out,
-                resume=True,
-                on_event=label.writing(out, naming, on_event),
-            )
+            settings["train_config"][SCHEDULE_KEY] = schedule
+        return client, run_config, settings | {"timeout": self.spec.timeout or _DEFAULT_TIMEOUT_SECONDS}
+
+    def start(self, grid: Grid, out: Path) -> None:
+        inputs.warn_of_few_tests(self.spec, self._data)
+        earlier.refuse_other_encoding(out, self.encoding)
+        label.write_encoding(out, self.encoding)
+        with live.following(self.spec, out) as on_event:
+            candidate = earlier.as_begun(self._candidate, out)
+            self.launch(candidate, self.rounds, self.max_seconds, out, True, on_event).start(grid)
 
 
 def _open_ended(spec: Spec, clients: int) -> Spec:
@@ -96,6 +97,6 @@ def main(grid: Grid, context: Context) -> None:
         experiment, out = (Path(str(context.run_config[key])) for key in ("experiment", "out"))
         if not (experiment.is_absolute() and out.is_absolute()):
             raise SettingError("The run config needs experiment and out, as absolute paths on the server.")
-        Deployment(Spec(**{"strategies": ("fedbuff",), **read_experiment(experiment)})).run(grid, out)
+        Deployment(Spec(**{"strategies": ("fedbuff",), **read_experiment(experiment)})).start(grid, out)
     except SettingError as error:
         raise SettingError(f"{SETTING_ERROR}{error}") from None

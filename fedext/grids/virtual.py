@@ -88,11 +88,7 @@ class VirtualGrid(Resumable, Grid):
 
     def describe(self) -> dict[str, Any]:
         """Return what a run folder records about this Grid."""
-        fleet = {
-            "name": self.fleet.name,
-            "devices": len(self.fleet),
-            "digest": derive_seed(*map(repr, self.fleet)) >> 16,
-        }
+        fleet = {"name": self.fleet.name, "devices": len(self.fleet), "digest": fleet_digest(self.fleet)}
         return {"clock": "virtual", "seed": self.seed, "fleet": fleet, "run_config": self.run_config}
 
     @property
@@ -155,3 +151,7 @@ class VirtualGrid(Resumable, Grid):
     def _give_up(self, message_id: str, timeout: float) -> bool:
         """Stop waiting for a reply, and say whether its task will never start."""
         return self._timeline.withdraw(self._awaited.pop(message_id))
+
+
+def fleet_digest(fleet: Fleet) -> int:
+    return derive_seed(*map(repr, fleet)) >> 16

@@ -1,6 +1,5 @@
 """Files that are replaced whole, carry a format version, or have one writer at a time."""
 
-import codecs
 import json
 import os
 import sys
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fedext.core.errors import SettingError
+from fedext.core.text import decode
 
 _MAX_TOML_BYTES = 2**20
 _LOCK_TRIES, _LOCK_PAUSE_SECONDS = 10, 0.02  # `is_locked` holds the lock for an instant
@@ -68,12 +68,9 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
         raise SettingError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > _MAX_TOML_BYTES:
         raise SettingError(f"{path} is larger than {_MAX_TOML_BYTES // 2**20} MiB, the limit for a TOML file.")
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = decode(data, path)
     try:
-        document = tomllib.loads(data.decode("utf-16" if is_wide else "utf-8-sig"))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SettingError(f"{path} is not in UTF-8, at line {line}. Save it again in that encoding.") from None
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         is_escape = "hex value" in str(error) or "Unescaped" in str(error)
         hint = " Put a path with backslashes in 'single quotes'." if is_escape else ""

@@ -20,7 +20,7 @@ from fedext.store.files import lock, read_json, remove_scratch, replacing, write
 FORMAT_VERSION = 1
 RUN_FILE, EVENTS_FILE, MODEL_FILE, CHECKPOINT_FILE = "run.json", "events.jsonl", "model.npz", "checkpoint.zip"
 UNDONE_FILE = "undone.jsonl"
-_OWN_FILES = (RUN_FILE, EVENTS_FILE, MODEL_FILE, CHECKPOINT_FILE)
+OWN_FILES = (RUN_FILE, EVENTS_FILE, MODEL_FILE, CHECKPOINT_FILE)
 _BLOCK_BYTES = 2**20
 
 
@@ -110,12 +110,12 @@ class RunFolder:
             with (self.path / UNDONE_FILE).open("ab") as file:
                 file.write(undone + b"\n")
         self._events.truncate(length)
-        for name in _OWN_FILES:
+        for name in OWN_FILES:
             remove_scratch(self.path / name)
 
 
 def refuse_taken(path: Path) -> None:
-    if any(os.path.lexists(path / name) for name in _OWN_FILES):
+    if any(os.path.lexists(path / name) for name in OWN_FILES):
         raise SettingError(f"{path} already holds a run. Resume it, choose another folder, or remove that one.")
 
 

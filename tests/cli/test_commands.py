@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from fedext.cli import main
-from fedext.experiment.options.spec import DEMO_STRATEGIES, STRATEGIES
+from fedext.experiment.options.names import DEMO_STRATEGIES, STRATEGIES
 from fedext.store.folder import read_events
 from tests.processes import descendants, living, wait_until
 from tests.report.runs import read_csv

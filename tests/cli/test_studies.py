@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedext.cli import main
-from fedext.experiment.setup.data_trial import Trial
+from fedext.experiment.setup.trial import Trial
 from fedext.store.folder import read_events
 from fedext.tasks import datasets
 from tests.report.runs import read_csv

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 
 from fedext.cli import main
 from fedext.clients import TorchClient
-from fedext.experiment.options.schedules import schedule_of
+from fedext.experiment.options.values import schedule_of
 from fedext.experiment.setup.recipe import Augmented, Recipe
 from fedext.runs.history import read_history
 from fedext.tasks.datasets import digits
@@ -78,7 +78,7 @@ def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
         "flip": {(8, 3), (8, 12)},
         "crop": {(row, column) for row in range(6, 11) for column in range(1, 6)},
     }.items():
-        examples = Augmented([(image, 7)], Recipe("cnn", (1, 16, 16), 10, augment=how)._transform())
+        examples = Augmented([(image, 7)], Recipe("cnn", (1, 16, 16), 10)._transform(how))
         assert {tuple(examples[0][0][0].nonzero()[0].tolist()) for _ in range(400)} == places
 
 

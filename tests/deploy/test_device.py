@@ -11,10 +11,11 @@ from PIL import Image
 from fedext.clients import DurableState, TorchClient
 from fedext.core.errors import RunError, SettingError
 from fedext.deploy import client_app
-from fedext.deploy.brief import Task
+from fedext.deploy.brief import Brief
 from fedext.deploy.node.data import load_node_data
 from fedext.deploy.server_app import Deployment
-from fedext.experiment.options.spec import STRATEGIES, Spec
+from fedext.experiment.options.names import STRATEGIES
+from fedext.experiment.options.spec import Spec
 from fedext.runs.history import read_history
 from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
@@ -23,7 +24,7 @@ from tests.fake_grid import ThreadGrid
 from tests.helpers import client, play, record
 
 pytestmark = pytest.mark.usefixtures("assemble_at_once")
-TASK = Task("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
+BRIEF = Brief("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 X, Y = np.zeros((5, 8, 8)), np.arange(5)
 
 
@@ -34,7 +35,7 @@ def test_every_name_of_the_command_line_deploys_and_resumes(name, tmp_path):
         for node in grid.nodes:
             config = {"partition-id": node % 100, "data": "partition", "state-dir": str(tmp_path / "state")}
             grid.contexts[node] = Context(1, node, config, RecordDict(), {})
-        Deployment(Spec(strategies=(name,), clients=2, partition="iid", lr=0.2, rounds=rounds)).run(grid, tmp_path)
+        Deployment(Spec(strategies=(name,), clients=2, partition="iid", lr=0.2, rounds=rounds)).start(grid, tmp_path)
         return read_history(tmp_path)
 
     assert run(1).versions == 1
@@ -45,7 +46,7 @@ def test_every_name_of_the_command_line_deploys_and_resumes(name, tmp_path):
 
 def test_an_npz_file_gives_training_and_test_data(tmp_path):
     np.savez(tmp_path / "own.npz", x=X, y=Y.astype(np.uint8), x_test=X[:2], y_test=Y[:2])
-    train, test = load_node_data(TASK, {"data": str(tmp_path / "own.npz")})
+    train, test = load_node_data(BRIEF, {"data": str(tmp_path / "own.npz")})
     assert (len(train), len(test), train[0][0].shape, train[4][1].item()) == (5, 2, (1, 8, 8), 4)
 
 
@@ -53,7 +54,7 @@ def test_a_function_gives_any_data_set(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "ward.py").write_text("import torch\ndef load(): return [(torch.zeros(1, 8, 8), 3)] * 7")
-    assert [len(part) for part in load_node_data(TASK, {"data": "ward:load"})] == [7, 0]
+    assert [len(part) for part in load_node_data(BRIEF, {"data": "ward:load"})] == [7, 0]
 
 
 @pytest.mark.parametrize(
@@ -73,12 +74,12 @@ def test_a_function_gives_any_data_set(tmp_path, monkeypatch):
 def test_data_that_does_not_fit_is_refused(tmp_path, arrays, words):
     np.savez(tmp_path / "own.npz", **arrays)
     with pytest.raises(SettingError, match=words):
-        load_node_data(TASK, {"data": str(tmp_path / "own.npz")})
+        load_node_data(BRIEF, {"data": str(tmp_path / "own.npz")})
 
 
 def test_a_node_never_falls_back_on_data_that_it_was_not_given():
     with pytest.raises(SettingError, match="must say where the data is"):
-        load_node_data(TASK, {"partition-id": 0})
+        load_node_data(BRIEF, {"partition-id": 0})
 
 
 def counting(folder):
@@ -148,7 +149,7 @@ def test_a_task_that_is_sent_again_counts_once_in_the_nodes_state(tmp_path):
 
 
 def task_for(**options):
-    return Task.from_json(Deployment(Spec(strategies=("fedbuff",), clients=2, rounds=1, **options)).task.to_json())
+    return Brief.from_json(Deployment(Spec(strategies=("fedbuff",), clients=2, rounds=1, **options)).brief.to_json())
 
 
 def test_a_devices_images_are_scaled_and_numbered_as_the_servers(tmp_path):
@@ -183,7 +184,7 @@ def test_a_table_reaches_a_device_as_its_own_rows_or_its_partition_and_no_site_i
     (tmp_path / "own.csv").write_text("\n".join(["site,x,y", *rows[10:]]))
     task = task_for(dataset=str(tmp_path / "all.csv"), label="y", client_column="site", momentum=0.5)
     assert "Ayr" not in task.to_json()
-    assert task.recipe().momentum == 0.5
+    assert task.recipe().options.momentum == 0.5
     own, _ = load_node_data(task, {"data": str(tmp_path / "own.csv")})
     share, _ = load_node_data(task, {"data": "partition", "partition-id": 1, "data-dir": str(tmp_path)})
     assert sorted(float(x) for x, _ in own) == sorted(float(x) for x, _ in share)
@@ -195,4 +196,4 @@ def test_a_table_reaches_a_device_as_its_own_rows_or_its_partition_and_no_site_i
 def test_the_servers_table_may_have_fewer_sites_than_there_are_devices(tmp_path):
     (tmp_path / "sample.csv").write_text("site,x,y\n" + "".join(f"{'ab'[n % 2]},{n},{n % 3}\n" for n in range(30)))
     spec = Spec(strategies=("fedbuff",), dataset=str(tmp_path / "sample.csv"), label="y", client_column="site")
-    assert [Deployment(spec, devices).task.clients for devices in (1, 5)] == [1, 2]
+    assert [Deployment(spec, devices).brief.clients for devices in (1, 5)] == [1, 2]

@@ -11,14 +11,14 @@ import httpx
 import pytest
 
 from fedext.cli import main
-from fedext.deploy.brief import Task
+from fedext.deploy.brief import Brief
 from fedext.deploy.bundles import ServerBundle, create
 from fedext.deploy.node import checkup
 from fedext.deploy.processes import free_port
 from fedext.deploy.server.gateway import gateway
-from fedext.deploy.server.supervisor import Job, Server
+from fedext.deploy.server.supervisor import Server, Submission
 
-TASK = Task("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
+BRIEF = Brief("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def lab(tmp_path):
     reached, (folder, device, _) = [], create(tmp_path / "lab", "127.0.0.1", free_port(), ["pi", "other"])
     bundle, tls = ServerBundle.read(folder), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(bundle.certificate, bundle.key)
-    describe = Server(bundle, Job(tmp_path, {}, tmp_path, needs={"task": TASK.to_json()}), print).describe
+    describe = Server(bundle, Submission(tmp_path, {}, tmp_path, needs={"task": BRIEF.to_json()}), print).describe
     with HTTPServer(("127.0.0.1", 0), Echo) as superlink:
         superlink.socket = tls.wrap_socket(superlink.socket, server_side=True)
         threading.Thread(target=superlink.serve_forever, args=(0.01,), daemon=True).start()

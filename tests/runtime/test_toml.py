@@ -7,7 +7,7 @@ TEXT = 'format = 1\nfleet = "café.csv"\n\n[parameters.fedbuff]\nbuffer_size = 2
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, newline, encoding):
     (tmp_path / "e.toml").write_text(TEXT, encoding, newline=newline)
     assert read_toml(tmp_path / "e.toml", 1) == {"fleet": "café.csv", "parameters": {"fedbuff": {"buffer_size": 2}}}
@@ -16,7 +16,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, newline, encoding)
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (TEXT.encode("cp1252"), "not in UTF-8, at line 2"),
+        (b"\xff\x00\xe9", "damaged, or is not text"),
         (rb'fleet = "C:\Users\fleet.csv"', "line 1.* 'single quotes'"),
         (b"#" * (2**20 + 1), "larger than 1 MiB"),
     ],

@@ -14,7 +14,8 @@ from typing import Any
 
 import httpx
 
-from fedext.core.errors import SettingError
+from fedext.core.checks import suggestion
+from fedext.core.errors import SettingError, cause_in
 from fedext.deploy import credentials
 from fedext.deploy.bundles import INFO_PATH, OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
@@ -24,6 +25,7 @@ _AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
 _NEAR_LIMIT = 0.4
 _CONNECT_SECONDS = 10.0
 _OTHER_SERVER = "Use the bundle that was made with that server's, and the host name that it was made for."
+_NODE_KEYS = ("partition-id", "num-partitions", "device", "data", "data-dir", "code-dir", "state-dir")
 _NVIDIA_FILES = ("/dev/nvidiactl", "/etc/nv_tegra_release")
 
 
@@ -54,6 +56,7 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
         yield Finding("key", Grade.WARNING, f"Other users can read it. Run: chmod 600 {bundle.key}")
     contact = ask_server(bundle)
     yield from contact.findings
+    yield from check_settings(bundle.node_config, contact.needs)
     if contact.needs == {}:
         yield Finding("data", Grade.WARNING, "The server runs an app of its own, so data and CUDA are not checked.")
         return
@@ -63,6 +66,15 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
             yield _check_data(bundle.node_config, contact.needs)
     except ImportError as error:
         yield Finding("PyTorch", Grade.FAULT, f"It cannot be loaded ({error}). Install a build for this device.")
+
+
+def check_settings(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Iterator[Finding]:
+    """An app or a client of the user's own may read any key, so only one that looks mistyped can be a fault."""
+    for key in sorted(node_config.keys() - set(_NODE_KEYS)):
+        hint = suggestion(key.replace("_", "-"), _NODE_KEYS, closeness=0.8)
+        if hint or needs != {}:
+            grade = Grade.FAULT if hint and needs != {} else Grade.WARNING
+            yield Finding("settings", grade, f"node.toml has {key}, which fedext does not read.{hint}")
 
 
 def ask_server(bundle: DeviceBundle) -> Contact:
@@ -124,7 +136,7 @@ def _check_accelerator(wanted: str) -> Finding:
             memory = torch.cuda.get_device_properties(device).total_memory / 2**30
             return Finding("CUDA", Grade.OK, f"{torch.cuda.get_device_name(device)}, {memory:.1f} GiB")
     except (SettingError, RuntimeError) as error:
-        return Finding("CUDA", Grade.FAULT, str(error).partition("\n")[0])
+        return Finding("CUDA", Grade.FAULT, cause_in(error))
     if wanted == "auto" and any(Path(path).exists() for path in _NVIDIA_FILES):
         text = f"There is an NVIDIA GPU, but PyTorch {torch.__version__} cannot use it. Install a build that can."
         return Finding("CUDA", Grade.WARNING, text)
@@ -132,19 +144,19 @@ def _check_accelerator(wanted: str) -> Finding:
 
 
 def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Finding:
-    from fedext.deploy.brief import Task
+    from fedext.deploy.brief import Brief
     from fedext.deploy.node.data import load_node_data
 
     if needs is None:
         return Finding("data", Grade.WARNING, "It is checked against the server's experiment, once that is reached.")
     try:
-        task = Task.from_json(needs["task"])
-        recipe = task.recipe()
+        brief = Brief.from_json(needs["task"])
+        recipe = brief.recipe()
         recipe.model_builder()  # before the data, which may take long
-        train, test = load_node_data(task, node_config)
+        train, test = load_node_data(brief, node_config)
         recipe.client_app([train], [test], "cpu")
     except SettingError as error:
         return Finding("data", Grade.FAULT, str(error))
     source = node_config["data"]
-    origin = f"its share of {task.dataset}, not data of its own" if source == OWN_PARTITION else source
+    origin = f"its share of {brief.dataset}, not data of its own" if source == OWN_PARTITION else source
     return Finding("data", Grade.OK, f"{len(train):,} training and {len(test):,} test examples: {origin}")

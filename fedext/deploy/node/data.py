@@ -10,9 +10,10 @@ import torch
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.deploy.brief import Task
+from fedext.deploy.brief import Brief
 from fedext.deploy.bundles import OWN_PARTITION
-from fedext.experiment.options.spec import Spec, is_table
+from fedext.experiment.options.names import is_table
+from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
 from fedext.tasks import datasets
 from fedext.tasks.data import REGRESSION
@@ -23,19 +24,19 @@ from fedext.tasks.table import read_device_table
 TrainAndTest: TypeAlias = tuple[Any, Any]
 
 
-def load_node_data(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
+def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest:
     if not isinstance(source := node_config.get("data"), str):
         raise SettingError(f'The node config must say where the data is: data = "PATH", or "{OWN_PARTITION}".')
     if "code-dir" in node_config:
         search_in(Path(str(node_config["code-dir"])))
     if source == OWN_PARTITION:
-        return _own_partition(task, node_config)
+        return _own_partition(brief, node_config)
     if (path := Path(source).expanduser()).is_dir():
-        loaded = _read_folder(path, task)
+        loaded = _read_folder(path, brief)
     elif path.is_file() and is_table(source):
-        loaded = read_device_table(path, task.encoding)
+        loaded = read_device_table(path, brief.encoding)
     elif path.is_file():
-        loaded = _read_npz(path, task)
+        loaded = _read_npz(path, brief)
     elif ":" in source:
         loaded = _call(source)
     else:
@@ -43,35 +44,35 @@ def load_node_data(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
     if not len(loaded[0]):
         raise SettingError(f"{source} holds no training examples.")
     for dataset in filter(len, loaded):
-        _refuse_misfit(dataset, task, source)
+        _refuse_misfit(dataset, brief, source)
     return loaded
 
 
-def _own_partition(task: Task, node_config: Mapping[str, Any]) -> TrainAndTest:
+def _own_partition(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest:
     index, folder = node_config.get("partition-id"), node_config.get("data-dir")
-    if is_table(task.dataset) and folder is None:
+    if is_table(brief.dataset) and folder is None:
         raise SettingError('The experiment is on a table. Give this device its rows, in node.toml: data = "own.csv".')
-    if not isinstance(index, int) or not 0 <= index < task.clients:
+    if not isinstance(index, int) or not 0 <= index < brief.clients:
         raise SettingError(
-            f"The experiment has {task.clients} partitions, and this device's partition-id is {index}. Give it data "
+            f"The experiment has {brief.clients} partitions, and this device's partition-id is {index}. Give it data "
             "of its own, or start a run with more --clients."
         )
-    data = load_data(Spec(dataset=task.dataset, data_dir=None if folder is None else Path(folder), **task.columns))
-    train, test = datasets.share_out(data, task.partition, task.clients, task.seed)
+    data = load_data(Spec(dataset=brief.dataset, data_dir=None if folder is None else Path(folder), **brief.columns))
+    train, test = datasets.share_out(data, brief.partition, brief.clients, brief.seed)
     return train[index], test[index]
 
 
-def _read_folder(path: Path, task: Task) -> TrainAndTest:
-    if task.dataset not in datasets.DATASETS or task.dataset == "digits":
-        raise SettingError(f"{path} is a folder, but {task.dataset} is not read from one. Correct data in node.toml.")
-    data = datasets.load(task.dataset, path)
-    if not task.encoding:
+def _read_folder(path: Path, brief: Brief) -> TrainAndTest:
+    if brief.dataset not in datasets.DATASETS or brief.dataset == "digits":
+        raise SettingError(f"{path} is a folder, but {brief.dataset} is not read from one. Correct data in node.toml.")
+    data = datasets.load(brief.dataset, path)
+    if not brief.encoding:
         return data.train, data.test
-    train, test = (recoded(part, data.encoding, task.encoding, path) for part in (data.train, data.test))
+    train, test = (recoded(part, data.encoding, brief.encoding, path) for part in (data.train, data.test))
     return train, test
 
 
-def _read_npz(path: Path, task: Task) -> TrainAndTest:
+def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
     try:
         with np.load(path, allow_pickle=False) as file:
             arrays = dict(file)
@@ -88,8 +89,8 @@ def _read_npz(path: Path, task: Task) -> TrainAndTest:
             raise SettingError(
                 f"{path}: x{suffix} must be finite floats, scaled as the server's data, and y{suffix} integers."
             )
-        fits = [size for size in x.shape[1:] if size > 1] == [size for size in task.input_shape if size > 1]
-        inputs = x.reshape(len(x), *task.input_shape) if fits else x
+        fits = [size for size in x.shape[1:] if size > 1] == [size for size in brief.input_shape if size > 1]
+        inputs = x.reshape(len(x), *brief.input_shape) if fits else x
         sets.append(TensorDataset(torch.from_numpy(inputs.astype(np.float32)), torch.from_numpy(y.astype(np.int64))))
     return sets[0], sets[1] if len(sets) > 1 else []
 
@@ -106,15 +107,15 @@ def _call(reference: str) -> TrainAndTest:
     return train, test
 
 
-def _refuse_misfit(dataset: Any, task: Task, source: str) -> None:
+def _refuse_misfit(dataset: Any, brief: Brief, source: str) -> None:
     example = dataset[0]
     if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
         raise SettingError(f"Each example of {source} must be a pair (tensor, label), as in a TensorDataset(x, y).")
     inputs, label = example
-    if list(inputs.shape) != task.input_shape:
+    if list(inputs.shape) != brief.input_shape:
         raise SettingError(
-            f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {task.input_shape}."
+            f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {brief.input_shape}."
         )
     labels = dataset.tensors[1] if type(dataset) is TensorDataset else torch.as_tensor(label)
-    if task.classes != REGRESSION and (labels.min() < 0 or labels.max() >= task.classes):
-        raise SettingError(f"{source} has labels outside 0 to {task.classes - 1}.")
+    if brief.classes != REGRESSION and (labels.min() < 0 or labels.max() >= brief.classes):
+        raise SettingError(f"{source} has labels outside 0 to {brief.classes - 1}.")

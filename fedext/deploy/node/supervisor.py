@@ -10,7 +10,7 @@ from fedext.core.errors import RunError, SettingError
 from fedext.deploy import credentials
 from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
-from fedext.deploy.node.checkup import Grade, ask_server
+from fedext.deploy.node.checkup import Grade, ask_server, check_settings
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
@@ -25,7 +25,10 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
     with bundle.claimed():
         while True:
             contact = ask_server(bundle)
-            if contact.is_reached and (faults := [f for f in contact.findings if f.grade is Grade.FAULT]):
+            settings = list(check_settings(bundle.node_config, contact.needs))
+            for finding in settings:
+                say(finding.text)
+            if contact.is_reached and (faults := [f for f in contact.findings + settings if f.grade is Grade.FAULT]):
                 raise RunError(faults[0].text)
             if contact.needs:
                 _refuse_absent_data(bundle)

@@ -4,25 +4,26 @@ import dataclasses
 from pathlib import Path
 
 from fedext.deploy.bundles import FILES, ServerBundle
-from fedext.deploy.server.supervisor import Job
-from fedext.experiment.options.file import write_experiment
+from fedext.deploy.server.supervisor import Submission
+from fedext.experiment.options.file import holds_experiment, write_experiment
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.flower_app import read_app
 from fedext.runs.label import LABEL_FILE, read_file
 
 
-def make_job(spec: Spec, bundle: ServerBundle, out: Path) -> Job:
+def submission_of(spec: Spec, bundle: ServerBundle, out: Path) -> Submission:
     """Find every fault in the settings and the data before any server starts."""
     if spec.app is not None:
         declared = read_app(spec.app)[1]
-        return Job(spec.app, {"out": str(out.resolve())} if "out" in declared else {}, out)
+        return Submission(spec.app, {"out": str(out.resolve())} if "out" in declared else {}, out)
     from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 
-    if spec.clients is None and (out / LABEL_FILE).exists():  # a device that is added later must not change the split
-        spec = dataclasses.replace(spec, clients=read_file(out).task.get("clients"))
-    task = Deployment(spec, devices=max(1, bundle.partitions)).task
-    spec = dataclasses.replace(spec, clients=task.clients)
+    # A device that is added later must not change the split.
+    earlier = read_file(out).task.get("clients") if (out / LABEL_FILE).exists() else None
+    brief = Deployment(dataclasses.replace(spec, clients=spec.clients or earlier), max(1, bundle.partitions)).brief
+    spec, experiment = dataclasses.replace(spec, clients=brief.clients), bundle.state / "experiment.toml"
     with bundle.claimed():
-        write_experiment(spec, experiment := bundle.state / "experiment.toml")
+        if not holds_experiment(experiment, spec):  # the digest that marks a run as completed is of its text
+            write_experiment(spec, experiment)
     run_config = {"experiment": str(experiment), "out": str(out.resolve())}
-    return Job(FILES / "app", run_config, out, experiment.read_text(encoding="utf-8"), {"task": task.to_json()})
+    return Submission(FILES / "app", run_config, out, experiment.read_text(encoding="utf-8"), {"task": brief.to_json()})

@@ -38,7 +38,7 @@ _DECORATION = re.compile(r"\x1b\[[\d;]*m")
 
 
 @dataclass(frozen=True)
-class Job:
+class Submission:
     """A Flower app with its settings. `needs` tells a device's check what its data must look like."""
 
     app: Path
@@ -59,8 +59,8 @@ class _Crash(Exception):
 class Server:
     """The database keeps the nodes' ids, and the app's checkpoint all else. So any crash is met by starting again."""
 
-    def __init__(self, bundle: ServerBundle, job: Job, say: Callable[[str], object]) -> None:
-        self._bundle, self._job, self._say = bundle, job, say
+    def __init__(self, bundle: ServerBundle, submission: Submission, say: Callable[[str], object]) -> None:
+        self._bundle, self._submission, self._say = bundle, submission, say
         self._version = flower_version()
         self._keys = bundle.device_keys()
         if not self._keys:
@@ -72,14 +72,16 @@ class Server:
 
     def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
         """`on_ready` is called whenever a SuperLink has begun to admit devices."""
-        marker = self._job.out / _COMPLETED_FILE
-        if marker.exists() and marker.read_text().strip() == self._job.digest:  # as at each boot from then on
-            self._say(f"The run in {self._job.out} is complete. Extend it, or start another with --out.")
+        marker = self._submission.out / _COMPLETED_FILE
+        if marker.exists() and not re.fullmatch(rb"([0-9a-f]{64})?\s*", marker.read_bytes()):
+            raise SettingError(f"{marker} is not a file that fedext wrote. Move it, or choose another --out.")
+        if marker.exists() and marker.read_text().strip() == self._submission.digest:  # as at each boot from then on
+            self._say(f"The run in {self._submission.out} is complete. Extend it, or start another with --out.")
             return
         marker.unlink(missing_ok=True)
         self._serve(on_ready)
-        self._job.out.mkdir(parents=True, exist_ok=True)
-        marker.write_text(self._job.digest + "\n")
+        self._submission.out.mkdir(parents=True, exist_ok=True)
+        marker.write_text(self._submission.digest + "\n")
 
     def _serve(self, on_ready: Callable[[], object]) -> None:
         with self._bundle.claimed(), gateway(self._bundle, self._address, self.describe):
@@ -111,7 +113,7 @@ class Server:
             while (absent := self._keys.keys() - control.online()) and time.monotonic() < give_up:
                 self._watch(superlink, control)
             # A dead SuperLink's ServerApp takes some seconds to follow it.
-            while any(map(is_locked, self._job.out.rglob(EVENTS_FILE))) and time.monotonic() < give_up:
+            while any(map(is_locked, self._submission.out.rglob(EVENTS_FILE))) and time.monotonic() < give_up:
                 self._watch(superlink, control)
             if absent:
                 self._say(f"Starting without {', '.join(sorted(absent))}, which can join later.")
@@ -165,8 +167,16 @@ class Server:
 
     def _submit(self) -> int:
         overrides = self._bundle.state / "run-config.toml"
-        overrides.write_text(tomli_w.dumps(self._job.run_config), encoding="utf-8")
-        command = ["flwr", "run", str(self._job.app.resolve()), "--format", "json", "--run-config", str(overrides)]
+        overrides.write_text(tomli_w.dumps(self._submission.run_config), encoding="utf-8")
+        command = [
+            "flwr",
+            "run",
+            str(self._submission.app.resolve()),
+            "--format",
+            "json",
+            "--run-config",
+            str(overrides),
+        ]
         try:
             done = subprocess.run(command, env=self._environment, capture_output=True, timeout=_START_SECONDS)
             answer = json.loads(done.stdout)
@@ -182,7 +192,7 @@ class Server:
     def describe(self, fingerprint: str) -> dict[str, Any]:
         """Answer the check of a device. One whose key is unknown is told no more than that."""
         is_known = fingerprint in map(credentials.fingerprint, self._keys.values())
-        known = {"flwr": self._version, "fedext": metadata.version("fedext"), "needs": self._job.needs}
+        known = {"flwr": self._version, "fedext": metadata.version("fedext"), "needs": self._submission.needs}
         return {"is_known": is_known} | (known if is_known else {})
 
 

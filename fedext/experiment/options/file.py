@@ -7,55 +7,77 @@ from typing import Any
 
 import tomli_w
 
+from fedext.core.checks import suggestion
 from fedext.core.errors import SettingError
-from fedext.experiment.options.spec import CONDITIONS, FLEETS, STRATEGIES, TRAINING, Spec, is_table
-from fedext.experiment.options.values import PARSERS, REPEATABLE, field_of, is_reference, strategy_name, suggestion
+from fedext.experiment.options.names import FLEETS, STRATEGIES, is_table, strategy_name
+from fedext.experiment.options.spec import OPTIONS, Option, Spec
+from fedext.experiment.options.values import is_reference
 from fedext.store.files import read_toml, replacing
 
 FORMAT_VERSION = 1
 KIND = "strategy"  # in a table with a name of the user's own, this key says what it runs
-_PLURALS = {"strategies": "strategy", **{f"{option}s": option for option in REPEATABLE}}
+_BY_KEY = {option.flag: option for option in OPTIONS.values()}
+_PLURALS = {"strategies": "strategy", **{f"{key}s": key for key, option in _BY_KEY.items() if option.is_repeatable}}
 
 
-def read_experiment(path: Path) -> dict[str, Any]:
-    """Return the fields of `Spec` that the file sets. Its paths are taken from its own folder."""
+def read_experiment(path: Path, data_dir: Path | None = None) -> dict[str, Any]:
+    """Return the fields of `Spec` that the file sets. `data_dir` is the command line's."""
+    return _fields(read_toml(path, FORMAT_VERSION), path, data_dir)
+
+
+def write_experiment(spec: Spec, path: Path) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(tomli_w.dumps({"format": FORMAT_VERSION} | _document(spec)), encoding="utf-8")
+
+
+def holds_experiment(path: Path, spec: Spec) -> bool:
+    """Say whether the file means what `write_experiment` would write, as one from an earlier release may."""
+    try:
+        return Spec(**read_experiment(path)) == Spec(**_fields(_document(spec), path, None))
+    except SettingError:
+        return False
+
+
+def _document(spec: Spec) -> dict[str, Any]:
+    """The file may be read from anywhere, so its paths are absolute."""
+
+    def written(option: Option, value: Any) -> Any:
+        folder = (option.name == "dataset" and spec.data_dir) or Path()
+        return str((folder / value).resolve()) if _is_path(option, value) else value
+
+    document: dict[str, Any] = {}
+    for name, option in OPTIONS.items():
+        if (value := spec.lists.get(name, getattr(spec, name))) not in (None, ()):
+            is_list = isinstance(value, tuple)
+            document[option.flag] = [written(option, one) for one in value] if is_list else written(option, value)
+    return document | {"parameters": spec.parameters}
+
+
+def _fields(document: Mapping[str, Any], path: Path, data_dir: Path | None) -> dict[str, Any]:
     written: dict[str, tuple[str, Any]] = {}
-    for key, value in read_toml(path, FORMAT_VERSION).items():
-        option = key.lower().replace("_", "-")
-        option = _PLURALS.get(option, option)
-        if option not in PARSERS and option != "parameters":
-            hint = suggestion(option, [*PARSERS, "parameters"]) or " The keys are the options of 'fedext run'."
+    for key, value in document.items():
+        flag = key.lower().replace("_", "-")
+        flag = _PLURALS.get(flag, flag)
+        if flag not in _BY_KEY and flag != "parameters":
+            hint = suggestion(flag, [*_BY_KEY, "parameters"]) or " The keys are the options of 'fedext run'."
             raise SettingError(f"{path}: {key} is no setting.{hint}")
-        if option in written:
-            raise SettingError(f"{path}: {option} is set twice.")
-        written[option] = key, value
-
+        if flag in written:
+            raise SettingError(f"{path}: {flag} is set twice.")
+        written[flag] = key, value
     fields: dict[str, Any] = {}
     if "parameters" in written:
         with _blaming(path, "parameters"):
             fields["parameters"] = _parameters(written.pop("parameters")[1])
-    for option, (key, value) in written.items():
+    for flag in sorted(written, key=lambda flag: flag != "data-dir"):  # a table is looked for there
+        option, (key, value) = _BY_KEY[flag], written[flag]
         with _blaming(path, key):
-            values = _parsed(option, value, path.parent, fields.get("parameters", {}))
-        if option in REPEATABLE:
-            fields[field_of(option)] = values
-        elif len(values) == 1:
-            fields[field_of(option)] = values[0]
+            parsed = _parsed(option, value, fields.get("parameters", {}))
+        values = tuple(dict.fromkeys(_found(option, one, path, data_dir or fields.get("data_dir")) for one in parsed))
+        if option.is_repeatable or len(values) == 1:
+            fields[option.name] = values if option.is_repeatable else values[0]
         else:
-            fields.setdefault("lists", {})[field_of(option)] = values
+            fields.setdefault("lists", {})[option.name] = values
     return fields
-
-
-def write_experiment(spec: Spec, path: Path) -> None:
-    document: dict[str, Any] = {"format": FORMAT_VERSION}
-    for option in PARSERS:
-        value = spec.lists.get(field_of(option), getattr(spec, field_of(option)))
-        if isinstance(value, tuple) and value:
-            document[option] = [_located(option, one) for one in value]
-        elif value not in (None, ()):
-            document[option] = _located(option, value)
-    with replacing(path) as scratch:
-        scratch.write_text(tomli_w.dumps(document | {"parameters": spec.parameters}), encoding="utf-8")
 
 
 @contextmanager
@@ -66,28 +88,27 @@ def _blaming(path: Path, key: str) -> Iterator[None]:
         raise SettingError(f"{path}: {key}: {error}") from None
 
 
-def _parsed(option: str, value: Any, folder: Path, own_names: Mapping[str, Any]) -> tuple[Any, ...]:
-    may_be_list = option in REPEATABLE or field_of(option) in (*TRAINING, *CONDITIONS)
+def _parsed(option: Option, value: Any, own_names: Mapping[str, Any]) -> list[Any]:
+    may_be_list = option.is_repeatable or option.lists is not None
     values = value if may_be_list and isinstance(value, list) else [value]
     if not values or not all(isinstance(one, str | int | float) for one in values):
         raise ValueError(f"must be one value{', or a list of them' * may_be_list}, not {value!r}.")
-    parsed = [
-        strategy_name(one, own_names) if option == "strategy" else PARSERS[option](one) for one in map(str, values)
-    ]
-    located = (type(one)(folder / Path(one).expanduser()) if _is_path(option, one) else one for one in parsed)
-    return tuple(dict.fromkeys(located))
+    is_strategy = option.parse is strategy_name
+    return [strategy_name(one, own_names) if is_strategy else option.parse(one) for one in map(str, values)]
 
 
-def _located(option: str, value: Any) -> Any:
-    return str(Path(value).resolve()) if _is_path(option, value) else value
+def _found(option: Option, value: Any, file: Path, data_dir: Path | None) -> Any:
+    """Take a path from the file's folder, unless it names a table that the data's folder holds."""
+    if not _is_path(option, value):
+        return value
+    path = Path(value).expanduser()
+    is_in_data_dir = option.name == "dataset" and data_dir is not None and (data_dir / path).exists()
+    return type(value)(path if is_in_data_dir else file.parent / path)
 
 
-def _is_path(option: str, value: Any) -> bool:
-    return (
-        isinstance(value, Path)
-        or (option == "fleet" and value not in FLEETS)
-        or (option == "dataset" and is_table(value))
-    )
+def _is_path(option: Option, value: Any) -> bool:
+    is_file = (option.name == "fleet" and value not in FLEETS) or (option.name == "dataset" and is_table(value))
+    return is_file or isinstance(value, Path)
 
 
 def _parameters(tables: object) -> dict[str, Mapping[str, Any]]:

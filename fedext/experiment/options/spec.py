@@ -1,115 +1,206 @@
-"""The settings of an experiment. This module imports nothing heavy, so that `--help` is quick."""
+"""The options of an experiment, each declared once.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+The command line, experiment files, sweeps, a run's digest, what a device is told and the docs' table (`make docs`) all
+follow from these declarations. A new option's default must give the old behaviour, since no stored run mentions it.
+"""
+
+# ruff: noqa: RUF009  (the calls among Spec's defaults return dataclass fields)
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
-STRATEGIES = (
-    *("fedavg", "fedprox", "fedavgm", "fedadagrad", "fedadam", "fedyogi", "adaptive-fedprox"),
-    *("fedadm", "asypfl", "fedasync", "fedbuff", "timelyfl", "compass", "fedcompass"),
-)
-DEMO_STRATEGIES = ("fedavg", "fedavgm", "fedadm", "asypfl", "fedasync", "fedbuff", "timelyfl", "compass")
-APP_STRATEGIES = ("fedavg", "fedavgm", "fedasync", "fedbuff")  # these ask nothing of a client
-APP_CLIENTS, APP_ROUNDS = 10, 10
-LOCAL_NODES = 3
-FLEETS = ("phones", "silos", "equal")
-STACKING = {"auto": None, "on": True, "off": False}
-METRICS = ("accuracy", "loss", "perplexity", "personal-accuracy", "personal-loss")
-AUGMENTATIONS = ("none", "crop", "flip", "crop-flip")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-NO_TARGET: Final = "none"
-MAX_DEFAULT_CONCURRENCY = 20
+from fedext.experiment.options import names
+from fedext.experiment.options.values import SCHEDULES, name_among, number, positive, reference, schedule, switch, whole
 
-# A file may give lists of these. Training is tuned for each strategy, and each condition is a comparison of its own.
-TRAINING = ("local_steps", "local_epochs", "batch_size", "lr", "lr_schedule", "momentum", "weight_decay", "augment")
-CONDITIONS = ("dataset", "partition", "model", "fleet", "availability", "bandwidth", "clients", "concurrency")
+MAX_CLIENTS, MAX_DEFAULT_CONCURRENCY, LOCAL_NODES = 10_000_000, 20, 3
 
 
 @dataclass(frozen=True)
-class Defaults:
-    """What suits a data set. The default time is that of about `rounds` tasks on the slowest device.
+class Option:
+    """One with a tuple as its default can be repeated, and one that `switch` parses takes no value.
 
-    Without a model or a number of clients, the data decides. Without a level for the metric, there is no target.
+    Attributes
+    ----------
+    help, usual
+        What it means, and what happens without it, in Markdown.
+    name, flag
+        Its field of `Spec`, and its name for users if that is not the field's with hyphens.
+    lists
+        A file may give a list of values, which is "tuned" for each strategy, or makes a "condition" of each.
+    in_digest
+        Whether it tells runs apart. One that does not changes no result, or counts by what it names.
+    with_app, deployed
+        Whether it has any effect on an `--app`, and on real devices.
+    on_client
+        The clients' `Recipe` reads it, on a device too, unless it has its default or the value `neutral`.
     """
 
-    model: str | None = None
-    clients: int | None = None
-    local_steps: int = 10
-    batch_size: int = 16
-    lr: float = 0.05
-    accuracy: float | None = None
-    loss: float | None = None
-    rounds: int = 30
-    evaluations: int = 50
+    group: str
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    usual: str = ""
+    _: KW_ONLY
+    default: Any = None
+    name: str = ""
+    flag: str = ""
+    lists: Literal["tuned", "condition"] | None = None
+    in_digest: bool = True
+    with_app: bool = True
+    deployed: bool = True
+    on_client: bool = False
+    neutral: Any = None
+
+    @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.default, tuple)
 
 
-DEFAULTS = {
-    "digits": Defaults("mlp", 10, 10, 16, lr=0.5, accuracy=0.9, loss=0.35, rounds=25, evaluations=400),
-    "fashion-mnist": Defaults("cnn", 100, 20, accuracy=0.8, loss=0.55),
-    "mnist": Defaults("cnn", 100, 20),
-    "cifar10": Defaults("resnet20", 100, 20),
-    "cifar100": Defaults("resnet20", 100, 20),
-    "synthetic": Defaults("linear", local_steps=20, batch_size=10, lr=0.01),
-    "text": Defaults("lstm", lr=1.0),
-    "speech-commands": Defaults("keyword", 100, 20),
-    "images": Defaults(),
-}
+def _declare(*arguments: Any, **keywords: Any) -> Any:
+    option = Option(*arguments, **keywords)
+    return field(default=option.default, metadata={"option": option})
 
 
-def defaults_for(dataset: str) -> Defaults:
-    return DEFAULTS.get(dataset.partition(":")[0], Defaults())
+def _listed(choices: Any) -> str:
+    return ", ".join(f"`{choice}`" for choice in choices)
 
 
-def is_table(dataset: str) -> bool:
-    return dataset.lower().endswith(TABLE_SUFFIXES)
+_task = partial(_declare, "task", with_app=False)
+_fleet = partial(_declare, "fleet", lists="condition")
+_trace = partial(_fleet, Path, "FILE", in_digest=False, deployed=False)
+_training = partial(_declare, "training", lists="tuned", with_app=False)
+_length = partial(_declare, "length and evaluation")
+_live = partial(_declare, "live metrics", in_digest=False)
+_host = partial(_declare, "host", deployed=False)
+_seed = partial(_host, whole(0, 2**63 - 1), "N", in_digest=False)
+_BY_DATA = "suits the data"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
-    """One field for each option of the command line. None leaves the choice to the data set's defaults."""
+    """An experiment. None leaves the choice to the data set's defaults."""
 
-    strategies: tuple[str, ...] = DEMO_STRATEGIES
-    seeds: tuple[int, ...] = (0,)
-    tuning_seeds: tuple[int, ...] = ()
-    app: Path | None = None
-    dataset: str = "digits"
-    data_dir: Path | None = None
-    label: str | None = None
-    client_column: str | None = None
-    ignored_columns: tuple[str, ...] = ()
-    partition: str | None = None
-    model: str | None = None
-    client: str | None = None
-    code_dir: Path | None = None
-    fleet: str = "phones"
-    availability: Path | None = None
-    bandwidth: Path | None = None
-    clients: int | None = None
-    concurrency: int | None = None
-    local_steps: int | None = None
-    local_epochs: float | None = None
-    batch_size: int | None = None
-    lr: float | None = None
-    lr_schedule: str | None = None
-    momentum: float | None = None
-    weight_decay: float | None = None
-    augment: str | None = None
-    rounds: int | None = None
-    max_seconds: float | None = None
-    timeout: float | None = None
-    metric: str | None = None
-    target: float | Literal["none"] | None = None
-    stop_at_target: bool = False
-    evaluate_every: int | None = None
-    evaluations: int | None = None
-    fraction_evaluate: float | None = None
-    tensorboard: Path | None = None
-    on_event: str | None = None
-    device: str = "cpu"
-    workers: int = 0
-    ray_address: str | None = None
-    stack: str = "auto"
+    # fmt: off
+    app: Path | None = _task(
+        Path, "FOLDER", "an [existing Flower app](existing-apps.md#which-strategy-suits-my-app), which brings its own "
+        "data, model and training", with_app=True, in_digest=False)
+    dataset: str = _task(
+        names.dataset_name, "NAME", f"a [data set](data.md#data-sets): {_listed(names.DEFAULTS)}, `FILE.csv`, "
+        "`hf:NAME` or `module:function`", default="digits", lists="condition", in_digest=False)
+    data_dir: Path | None = _task(Path, "FOLDER", "the data set's files", "download into `./data`", in_digest=False)
+    label: str | None = _task(str, "COLUMN", "of a [table](tables.md): the column to predict")
+    client_column: str | None = _task(str, "COLUMN", "of a table: the column that names each row's client")
+    ignored_columns: tuple[str, ...] = _task(
+        str, "COLUMN", "of a table: a column to leave out", default=(), flag="ignore-column")
+    missing_values: tuple[str, ...] = _task(
+        str, "CODE", "of a table: a code for a missing value, alone or as `COLUMN=CODE`", default=(),
+        flag="missing-value")
+    partition: str | None = _task(
+        str, "SPLIT", "a [split](data.md#splits): `iid`, `dirichlet:ALPHA`, `shards:K`, `unequal:SIGMA`, `natural` or "
+        "`flwr:Name(...)`", "`natural` where the data has owners; else `dirichlet:0.5`, or without classes `iid`",
+        lists="condition")
+    model: str | None = _task(
+        str, "NAME", "a [model](data.md#models): `linear`, `svm`, `mlp`, `cnn`, `fedavg-cnn`, `fedopt-cnn`, "
+        "`resnet20`, `resnet18-gn`, `vgg11`, `lstm`, `keyword`, `torchvision:NAME` or `module:function`", _BY_DATA,
+        lists="condition")
+    client: str | None = _task(
+        reference, "CLASS", "`module:Class`, [in the place of TorchClient](experiment-files.md#code-of-your-own)",
+        on_client=True)
+    code_dir: Path | None = _task(
+        Path, "FOLDER", "where modules are also looked for", "beside the experiment file", with_app=True,
+        in_digest=False)
+
+    fleet: str = _fleet(
+        str, "NAME", f"{_listed(names.FLEETS)} or a [CSV file](fleets.md#csv-files)", default="phones",
+        in_digest=False, deployed=False)
+    availability: Path | None = _trace("a [trace](fleets.md) of when devices are online")
+    bandwidth: Path | None = _trace("a [table of link speeds](fleets.md)")
+    clients: int | None = _fleet(
+        whole(1, MAX_CLIENTS), "N", "how many there are, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
+    concurrency: int | None = _fleet(
+        whole(1), "N", "clients that train at once", f"all; simulated, up to {MAX_DEFAULT_CONCURRENCY}")
+
+    strategies: tuple[str, ...] = _training(
+        names.strategy_name, "NAME", f"{_listed(names.STRATEGIES)} or `module:Class`", "depends on the command",
+        default=names.DEMO_STRATEGIES, flag="strategy", lists=None, with_app=True, in_digest=False)
+    local_steps: int | None = _training(whole(1), "N", "steps in a task", _BY_DATA)
+    local_epochs: float | None = _training(positive, "N", "in the place of `--local-steps`")
+    batch_size: int | None = _training(whole(1), "N", "examples in a step", _BY_DATA)
+    lr: float | None = _training(positive, "RATE", "the clients' SGD rate", _BY_DATA)
+    lr_schedule: str | None = _training(schedule, "FORM", f"[by version](cli.md#rate-schedules): {SCHEDULES}")
+    momentum: float | None = _training(
+        number("a number of at least 0 and below 1", lambda value: 0 <= value < 1), "M",
+        "of the clients' SGD. It starts afresh in each task", "0", on_client=True, neutral=0)
+    weight_decay: float | None = _training(
+        number("a number of at least 0", lambda value: value >= 0), "D", "of the clients' SGD", "0", on_client=True,
+        neutral=0)
+    augment: str | None = _training(
+        name_among(("none", "crop", "flip", "crop-flip")), "HOW", "`crop` shifts an image by up to an eighth of its "
+        "side, `flip` mirrors it, and `crop-flip` does both. Such clients are not stacked", "`none`", on_client=True,
+        neutral="none")
+
+    max_seconds: float | None = _length(
+        positive, "S", "each run's time, simulated or real",
+        "30 of the longest tasks on the slowest device; 25 on digits", in_digest=False)
+    rounds: int | None = _length(
+        whole(1), "N", "versions of the first strategy. Any others get the time that it took", in_digest=False)
+    timeout: float | None = _length(positive, "S", "after which a task counts as failed", "none; on real devices, 3600")
+    metric: str | None = _length(
+        str, "NAME", f"{_listed(names.METRICS)}, or any that an app reports. A personal one scores each client's own "
+        "model, or else the shared one, on its own test data", "the first that fits; `perplexity` for text")
+    better: str | None = _length(
+        name_among(("lower", "higher")), "WAY", "whether `lower` or `higher` values of an app's metric are better",
+        "what its name tells, if it does", in_digest=False)
+    target: float | Literal["none"] | None = _length(
+        names.target_level, "LEVEL", "of the metric. With `none`, the final value ranks",
+        "accuracy 0.9 or loss 0.35 on digits, 0.8 or 0.55 on Fashion-MNIST, otherwise none")
+    stop_at_target: bool = _length(switch, "", "end each run once it meets the target", default=False, with_app=False)
+    evaluate_every: int | None = _length(
+        whole(0), "N", "versions between the server's evaluations; with 0, only at the end", "evenly in time")
+    evaluations: int | None = _length(
+        whole(1), "N", "at most, spread evenly, on the server and on the clients alike", "50; 400 on digits")
+    fraction_evaluate: float | None = _length(
+        number("a share from 0 to 1", lambda value: 0 <= value <= 1), "SHARE",
+        "of the clients, which also evaluate on their own test data", "1 for `asypfl` or a personal metric, else 0")
+
+    tensorboard: Path | None = _live(Path, "FOLDER", "write [live metrics](report.md#live-metrics) there")
+    on_event: str | None = _live(
+        reference, "FUNCTION", "`module:function`, which takes a run's name and returns a callback for its events. "
+        "Runs made side by side on workers send theirs as they end")
+
+    seeds: tuple[int, ...] = _seed(
+        "fixes the split, the model, the fleet and the run", "0", default=(0,), flag="seed", deployed=True)
+    tuning_seeds: tuple[int, ...] = _seed(
+        "for the runs that choose among a file's lists", "as `--seed`", default=(), flag="tuning-seed", with_app=False)
+    device: str = _host(str, "NAME", "`cpu`, `cuda`, `cuda:N` or `auto`", default="cpu", with_app=False)
+    workers: int = _host(
+        whole(0, 10_000), "N", "Ray actors. They take seconds to start, and never change a result on the CPU",
+        "0, which trains in this process", default=0, in_digest=False)
+    ray_address: str | None = _host(
+        str, "HOST:PORT", "join this [Ray cluster](simulation.md#ray) from one of its machines, by default with a "
+        "worker for each of its CPUs", in_digest=False)
+    stack: str = _host(
+        name_among(names.STACKING), "WHEN", "[train the tasks in flight as one batch](simulation.md#stacked-training): "
+        f"{_listed(names.STACKING)}", default="auto", with_app=False)
+    # fmt: on
+
     resume: bool = False
     parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by strategy, from a file
-    lists: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # by field, of TRAINING and CONDITIONS
+    lists: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # by field
+
+    def given(self) -> dict[Option, Any]:
+        """Return the options that do not have their defaults."""
+        values = {option: self.lists.get(name, getattr(self, name)) for name, option in OPTIONS.items()}
+        return {option: value for option, value in values.items() if value != option.default}
+
+
+OPTIONS: dict[str, Option] = {
+    one.name: replace(option, name=one.name, flag=option.flag or one.name.replace("_", "-"))
+    for one in fields(Spec)
+    if (option := one.metadata.get("option"))
+}
+TRAINING = tuple(name for name, option in OPTIONS.items() if option.lists == "tuned")
+CONDITIONS = tuple(name for name, option in OPTIONS.items() if option.lists == "condition")

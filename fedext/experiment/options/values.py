@@ -1,26 +1,28 @@
-"""What each setting of an experiment may be, on the command line and in a file alike."""
+"""Parsers of an option's text, on the command line and in a file alike. Each raises ValueError with what is allowed."""
 
-import difflib
 import math
 import re
-from collections.abc import Callable, Collection, Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TypeAlias
 
-from fedext.experiment.options import spec
-from fedext.experiment.options.schedules import schedule_of
+from fedext.core.checks import suggestion
 
+Schedule: TypeAlias = Callable[[int], float]  # from the version that is sent to a factor on the clients' rate
+
+SCHEDULES = "`constant`, `exponential:FACTOR`, `step:VERSIONS,FACTOR`, `cosine:VERSIONS` or `inverse:DECAY`"
 _REFERENCE = re.compile(r"(?!\d)\w+(\.\w+)*:(?!\d)\w+")
-
-
-def suggestion(text: str, choices: Iterable[str]) -> str:
-    near = difflib.get_close_matches(text.lower(), list(choices), 1)
-    return f" Did you mean {near[0]}?" if near else ""
 
 
 def is_reference(text: object) -> bool:
     """Say whether this has the form module:name."""
     return isinstance(text, str) and bool(_REFERENCE.fullmatch(text))
+
+
+def reference(text: str) -> str:
+    if not is_reference(text):
+        raise ValueError(f"must be module:name, such as mine:Thing for Thing in mine.py, not {text!r}.")
+    return text
 
 
 def name_among(choices: Collection[str], or_else: str = "") -> Callable[[str], str]:
@@ -32,11 +34,8 @@ def name_among(choices: Collection[str], or_else: str = "") -> Callable[[str], s
     return parse
 
 
-def strategy_name(text: str, own_names: Collection[str] = ()) -> str:
-    """`own_names` are those that an experiment file gives to strategies."""
-    if text in own_names or is_reference(text):
-        return text
-    return name_among([*spec.STRATEGIES, *own_names], " or module:Class")(text)
+def switch(text: str) -> bool:
+    return name_among(("true", "false"))(text) == "true"
 
 
 def whole(at_least: int, at_most: float = math.inf) -> Callable[[str], int]:
@@ -49,7 +48,7 @@ def whole(at_least: int, at_most: float = math.inf) -> Callable[[str], int]:
     return parse
 
 
-def _number(allowed: str, fits: Callable[[float], bool]) -> Callable[[str], float]:
+def number(allowed: str, fits: Callable[[float], bool]) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             value = float(text)
@@ -62,66 +61,29 @@ def _number(allowed: str, fits: Callable[[float], bool]) -> Callable[[str], floa
     return parse
 
 
-positive = _number("a number above 0", lambda value: value > 0)
+positive = number("a number above 0", lambda value: value > 0)
 
 
-def _switch(text: str) -> bool:
-    return name_among(("true", "false"))(text) == "true"
-
-
-def _target(text: str) -> float | str:
-    return spec.NO_TARGET if text.lower() == spec.NO_TARGET else positive(text)
-
-
-def _dataset(text: str) -> str:
-    if ":" in text or spec.is_table(text):
-        return text
-    return name_among(spec.DEFAULTS, ", FILE.csv, hf:NAME or module:function")(text)
-
-
-def _reference(text: str) -> str:
-    if not is_reference(text):
-        raise ValueError(f"must be module:name, such as mine:Thing for Thing in mine.py, not {text!r}.")
-    return text
-
-
-def _schedule(text: str) -> str:
+def schedule(text: str) -> str:
     schedule_of(text)
     return text.lower()
 
 
-# By option name. Each raises ValueError with what is allowed.
-PARSERS: dict[str, Callable[[str], Any]] = {
-    "strategy": strategy_name,
-    "dataset": _dataset,
-    "stack": name_among(spec.STACKING),
-    "augment": name_among(spec.AUGMENTATIONS),
-    "lr-schedule": _schedule,
-    "momentum": _number("a number of at least 0 and below 1", lambda value: 0 <= value < 1),
-    "weight-decay": _number("a number of at least 0", lambda value: value >= 0),
-    "fraction-evaluate": _number("a share from 0 to 1", lambda value: 0 <= value <= 1),
-    "target": _target,
-    "stop-at-target": _switch,
-    **dict.fromkeys(("seed", "tuning-seed"), whole(0, 2**63 - 1)),
-    **dict.fromkeys(("client", "on-event"), _reference),
-    **dict.fromkeys(("app", "data-dir", "code-dir", "availability", "bandwidth", "tensorboard"), Path),
-    **dict.fromkeys(("label", "client-column", "ignore-column"), str),
-    **dict.fromkeys(("partition", "model", "fleet", "metric", "device", "ray-address"), str),
-    **dict.fromkeys(("clients", "concurrency", "local-steps", "batch-size", "rounds", "evaluations"), whole(1)),
-    **dict.fromkeys(("evaluate-every", "workers"), whole(0)),
-    **dict.fromkeys(("local-epochs", "lr", "max-seconds", "timeout"), positive),
-}
-REPEATABLE = {
-    "strategy": "strategies",
-    "seed": "seeds",
-    "tuning-seed": "tuning_seeds",
-    "ignore-column": "ignored_columns",
-}
-
-
-def field_of(option: str) -> str:
-    return REPEATABLE.get(option, option.replace("-", "_"))
-
-
-def option_of(field: str) -> str:
-    return next((option for option in PARSERS if field_of(option) == field), field)
+def schedule_of(text: str | None) -> Schedule | None:
+    name, _, rest = (text or "constant").lower().partition(":")
+    try:
+        numbers = [float(one) for one in rest.split(",")] if rest else []
+    except ValueError:
+        numbers = [math.nan]
+    match name, numbers:
+        case "constant", []:
+            return None
+        case "exponential", [factor] if 0 < factor <= 1:
+            return partial(math.pow, factor)
+        case "step", [every, factor] if 1 <= every < math.inf and 0 < factor <= 1:
+            return lambda version: math.pow(factor, version // every)
+        case "cosine", [length] if 1 <= length < math.inf:  # it then stays at its last value above 0
+            return lambda version: (1 + math.cos(math.pi * min(version, length - 1) / length)) / 2
+        case "inverse", [decay] if 0 <= decay < math.inf:
+            return lambda version: 1 / (1 + decay * version)
+    raise ValueError(f"must be {SCHEDULES.replace('`', '')}, with a FACTOR above 0 and at most 1, not {text!r}.")

@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import KIND
-from fedext.experiment.options.spec import CONDITIONS, TRAINING, Spec
-from fedext.experiment.options.values import PARSERS, option_of
+from fedext.experiment.options.spec import CONDITIONS, OPTIONS, TRAINING, Spec
 from fedext.experiment.setup import catalog
 
 MAX_COMBINATIONS = 10_000
@@ -62,11 +61,13 @@ def candidates(spec: Spec, name: str) -> list[Candidate]:
     shared = {field: spec.lists.get(field, (getattr(spec, field),)) for field in TRAINING}
     if own.keys() & _LENGTHS:
         shared |= dict.fromkeys(_LENGTHS, (None,))
-    training = {field: values for field, values in (shared | own).items() if values != (None,)}
+    training = {
+        field: values for field, values in (shared | own).items() if values != (OPTIONS[field].default,) or field in own
+    }
     if all(field in training for field in _LENGTHS):
         raise SettingError("local-steps and local-epochs both say how long a task is: give one.")
 
-    axes = [_alternatives(option_of(field), values) for field, values in training.items()]
+    axes = [_alternatives(OPTIONS[field].flag, values) for field, values in training.items()]
     for key, value in table.items():
         # Where a parameter takes a list, it takes a list of those to sweep it.
         depth_taken = len(_COLLECTION.findall(str(known[key].annotation))) if key in known else 0
@@ -124,9 +125,9 @@ def _is_training(key: str, known: Collection[str]) -> bool:
 
 def _training_values(name: str, field: str, value: Any) -> tuple[Any, ...]:
     try:
-        return tuple(PARSERS[option_of(field)](str(one)) for one in (value if isinstance(value, list) else [value]))
+        return tuple(OPTIONS[field].parse(str(one)) for one in (value if isinstance(value, list) else [value]))
     except ValueError as error:
-        raise SettingError(f"The parameters of {name}: {option_of(field)} {error}") from None
+        raise SettingError(f"The parameters of {name}: {OPTIONS[field].flag} {error}") from None
 
 
 def _depth(value: Any) -> int:

@@ -5,53 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from flwr.app import ConfigRecord
 from flwr.serverapp.strategy import FedAvg, FedProx, Strategy
 
+from fedext import strategies
+from fedext.core import keys
+from fedext.core.checks import suggestion
 from fedext.core.errors import SettingError
-from fedext.experiment.options.schedules import schedule_of, scheduled
+from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import TRAINING
-from fedext.experiment.options.values import suggestion
-from fedext.strategies import (
-    Adagrad,
-    Adam,
-    AdaptiveFedProx,
-    AsyPFL,
-    Constant,
-    EventStrategy,
-    FedADM,
-    FedAsync,
-    FedBuff,
-    FedCompass,
-    FedOpt,
-    Hinge,
-    Momentum,
-    Polynomial,
-    Resource,
-    TimelyFL,
-    Yogi,
-)
+from fedext.experiment.options.values import Schedule, schedule_of
+from fedext.strategies import AdaptiveFedProx, EventStrategy, FedADM, FedOpt
 from fedext.tasks import references
 
+# What a table with a `type` can stand for.
 _VALUES = {
-    kind.__name__.lower(): kind for kind in (Momentum, Adagrad, Adam, Yogi, Constant, Hinge, Polynomial, Resource)
-}
-
-# The first two are Flower's own. Its server optimisers are not, as they would step batch-norm statistics.
-_CATALOG: dict[str, tuple[Any, dict[str, Any]]] = {
-    "fedavg": (FedAvg, {}),
-    "fedprox": (FedProx, {"proximal_mu": 0.01}),
-    "fedavgm": (FedOpt, {"server_optimizer": Momentum(beta=0.8)}),
-    "fedadagrad": (FedOpt, {"server_optimizer": Adagrad()}),
-    "fedadam": (FedOpt, {"server_optimizer": Adam(lr=0.03)}),
-    "fedyogi": (FedOpt, {"server_optimizer": Yogi(lr=0.03)}),
-    "adaptive-fedprox": (AdaptiveFedProx, {}),
-    "fedadm": (FedADM, {}),
-    "asypfl": (AsyPFL, {"fraction_evaluate": 1.0}),
-    "fedasync": (FedAsync, {}),
-    "fedbuff": (FedBuff, {}),
-    "timelyfl": (TimelyFL, {}),
-    "compass": (FedCompass, {}),
-    "fedcompass": (FedCompass, {}),
+    name.lower(): getattr(strategies, name)
+    for name in ("Momentum", "Adagrad", "Adam", "Yogi", "Constant", "Hinge", "Polynomial", "Resource")
 }
 
 
@@ -81,7 +51,7 @@ def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) ->
     if "fraction_train" in given:  # it says how many nodes train, in place of the concurrency
         sampling = {key: value for key, value in sampling.items() if key not in ("concurrency", "min_train_nodes")}
     if schedule := schedule_of(setting.lr_schedule):
-        kind = scheduled(kind, schedule)
+        kind = _scheduled(kind, schedule)
     try:
         strategy: Strategy = _call(kind, arguments | sampling, given)
     except ValueError as error:
@@ -94,16 +64,27 @@ def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
 
 
 def is_same(one: str, other: str) -> bool:
-    return one == other or (one in _CATALOG and _CATALOG[one] == _CATALOG.get(other))
+    return one == other or (one in STRATEGIES and STRATEGIES[one] == STRATEGIES.get(other))
 
 
 def _entry(name: str) -> tuple[Any, dict[str, Any]]:
-    if name in _CATALOG:
-        return _CATALOG[name]
-    kind = references.load("--strategy", name)
+    reference, arguments = STRATEGIES.get(name, (name, {}))
+    kind = references.load("--strategy", reference)
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
         raise SettingError(f"{name} must be a class that derives from EventStrategy or from a strategy of Flower's.")
-    return kind, {}
+    return kind, {key: _value(value) for key, value in arguments.items()}
+
+
+def _scheduled(kind: type[Any], schedule: Schedule) -> type[Any]:
+    """Return a subclass under the same name, whose requests carry the scheduled rate. So any client follows it."""
+
+    def configure_train(self: Any, server_round: int, arrays: Any, config: Any, grid: Any) -> Any:
+        rate = config[keys.LEARNING_RATE] * schedule(server_round - 1)
+        return kind.configure_train(
+            self, server_round, arrays, ConfigRecord({**config, keys.LEARNING_RATE: rate}), grid
+        )
+
+    return type(kind.__name__, (kind,), {"configure_train": configure_train})
 
 
 def _signature(kind: type[Any]) -> dict[str, inspect.Parameter]:

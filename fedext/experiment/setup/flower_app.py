@@ -4,7 +4,7 @@ import inspect
 import sys
 import tomllib
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from importlib import import_module
 from operator import attrgetter
@@ -12,17 +12,18 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from flwr.app import Context, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.serverapp.strategy import FedAvg, Strategy
 
 from fedext.core.draws import derive_seed
 from fedext.core.errors import FedextError, SettingError
+from fedext.core.text import decode
 from fedext.fleet import Fleet
 from fedext.grids.in_process import InProcessHost
 from fedext.grids.seeding import seeded
+from fedext.grids.timeline import is_training
 from fedext.grids.virtual import VirtualGrid
 from fedext.migration import ServerSetup
-from fedext.strategies import EventStrategy
 from fedext.wire import flower
 from fedext.wire.flower import log
 
@@ -33,15 +34,27 @@ _SHARED = (
 _STARTED_WITH = ("initial_arrays", "num_rounds", "train_config", "evaluate_config", "evaluate_fn")
 
 
+_NEVER_STARTED = "The app's ServerApp never called a strategy's start(), so its first model is unknown."
+
+
 class _Started(BaseException):
     """Ends the ServerApp where it would begin to train."""
+
+
+class _GridForSetup(VirtualGrid):
+    """A ServerApp may ask its nodes for things. But its own training, and whatever that saves, must not happen."""
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        if any(map(is_training, messages := list(messages))):
+            raise SettingError(_NEVER_STARTED + " It trains in a loop of its own: move that into a strategy.")
+        return super().push_messages(messages)
 
 
 def read_app(path: Path) -> tuple[list[str], dict[str, Any]]:
     """Return the references to an app's ClientApp and ServerApp, and its run config."""
     file = path if path.name == "pyproject.toml" else path / "pyproject.toml"
     try:
-        settings = tomllib.loads(file.read_text(encoding="utf-8-sig"))["tool"]["flwr"]["app"]
+        settings = tomllib.loads(decode(file.read_bytes(), file))["tool"]["flwr"]["app"]
         components = [settings["components"][name] for name in ("clientapp", "serverapp")]
     except (OSError, ValueError) as error:
         raise SettingError(f"--app must be the folder of a Flower app, but {file} cannot be read: {error}") from None
@@ -61,39 +74,42 @@ class FlowerApp:
 
     def setup(self, fleet: Fleet, seed: int) -> ServerSetup:
         """Run the ServerApp until it starts its strategy. So its own code builds the model and the evaluation."""
-        grid = VirtualGrid(InProcessHost(self.client_app, self.run_config, {}), fleet, seed)
+        grid = _GridForSetup(InProcessHost(self.client_app, self.run_config, {}), fleet, seed)
         context = Context(1, 0, {}, RecordDict(), dict(self.run_config))
         with ExitStack() as stack:
             stack.enter_context(flower.server_identity())
             stack.enter_context(seeded(derive_seed(seed, "first model")))
-            for base in (Strategy, EventStrategy):
-                stack.enter_context(patch.object(base, "start", _interrupting(base.start)))
+            stack.enter_context(patch.object(Strategy, "__getattribute__", _interrupting_start, create=True))
             try:
                 if server_fn := flower.server_fn_of(self._server_app):
                     return ServerSetup.from_legacy(server_fn(context), grid)
                 self._server_app(grid, context)
             except _Started as started:
-                return _setup_of(started.args[0])
+                return _setup_of(*started.args)
             except FedextError:
                 raise
             except Exception as error:
                 lacks_file = isinstance(error, FileNotFoundError)
                 hint = f". Its paths may be relative: run it from {self._folder}." if lacks_file else ""
                 raise SettingError(f"The app's ServerApp failed: {type(error).__name__}: {error}{hint}") from error
-        raise SettingError("The app's ServerApp never called a strategy's start(), so its first model is unknown.")
+        raise SettingError(_NEVER_STARTED)
 
 
-def _interrupting(start: Any) -> Any:
+def _interrupting_start(strategy: Strategy, name: str) -> Any:
+    """Catch the call on the object, so that no override of `start` runs, whenever its class was made."""
+
     def interrupt(*arguments: Any, **keywords: Any) -> None:
-        bound = inspect.signature(start).bind(*arguments, **keywords)
-        bound.apply_defaults()
-        raise _Started(bound.arguments)
+        for start in (vars(kind)[name] for kind in type(strategy).__mro__ if name in vars(kind)):
+            if "initial_arrays" in (signature := inspect.signature(start)).parameters:
+                known = {key: value for key, value in keywords.items() if key in signature.parameters}
+                bound = signature.bind_partial(strategy, *arguments, **known)
+                bound.apply_defaults()
+                raise _Started(strategy, keywords | bound.arguments)
 
-    return interrupt
+    return interrupt if name == "start" else object.__getattribute__(strategy, name)
 
 
-def _setup_of(arguments: Mapping[str, Any]) -> ServerSetup:
-    strategy = arguments["self"]
+def _setup_of(strategy: Any, arguments: Mapping[str, Any]) -> ServerSetup:
     if type(strategy) is not FedAvg and not type(strategy).__module__.startswith("fedext."):
         log.warning(
             "The app's own %s is not among those compared, and none of its logic runs.", type(strategy).__name__
@@ -103,7 +119,7 @@ def _setup_of(arguments: Mapping[str, Any]) -> ServerSetup:
     for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
         if getattr(shared[name], "__module__", "").startswith("flwr."):  # each strategy has a default of its own
             del shared[name]
-    return ServerSetup(shared, {name: arguments[name] for name in _STARTED_WITH})
+    return ServerSetup(shared, {name: arguments.get(name) for name in _STARTED_WITH})
 
 
 def _checksums(folder: Path, packages: set[str]) -> list[int]:

@@ -8,22 +8,22 @@ import torch
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
-from fedext.core.target import PERSONAL, Target, is_accuracy
-from fedext.experiment.options.spec import DEFAULTS, METRICS, NO_TARGET, Spec, defaults_for, is_table
-from fedext.experiment.options.values import option_of
+from fedext.core.target import PERSONAL, Target, is_accuracy, lower_is_better
+from fedext.experiment.options.names import DEFAULTS, METRICS, NO_TARGET, defaults_for, is_table
+from fedext.experiment.options.spec import OPTIONS, Spec
 from fedext.tasks import datasets
 from fedext.tasks.data import REGRESSION, Data
 from fedext.tasks.table import read_table_data
 from fedext.wire.flower import log
 
 _CLIENTS, _FEW_TESTS = 10, 100
-COLUMNS = ("label", "client_column", "ignored_columns")
+COLUMNS = ("label", "client_column", "ignored_columns", "missing_values")
 
 
 def load_data(spec: Spec) -> Data:
     if not is_table(spec.dataset):
         for field in (field for field in COLUMNS if getattr(spec, field)):
-            raise SettingError(f"--{option_of(field)} is for a table: add --dataset FILE.csv.")
+            raise SettingError(f"--{OPTIONS[field].flag} is for a table: add --dataset FILE.csv.")
         return datasets.load(spec.dataset, spec.data_dir)
     return read_table_data((spec.data_dir or Path()) / spec.dataset, *(getattr(spec, field) for field in COLUMNS))
 
@@ -69,6 +69,8 @@ def usual_clients(spec: Spec, data: Data) -> int:
 
 def target_of(spec: Spec) -> Target | None:
     assert spec.metric is not None
+    if spec.better and spec.better != (usual := "lower" if lower_is_better(spec.metric) else "higher"):
+        raise SettingError(f"--better is for an app's own metric. For {spec.metric}, {usual} is better.")
     is_personal = spec.metric.startswith(PERSONAL)
     level = getattr(defaults_for(spec.dataset), spec.metric, None) if spec.target is None else spec.target
     if spec.stop_at_target and is_personal:

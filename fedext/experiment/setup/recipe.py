@@ -1,9 +1,9 @@
 """How an experiment's clients train, in a simulation and on a device alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from flwr.clientapp import ClientApp
@@ -11,7 +11,9 @@ from torch.utils.data import Dataset
 
 from fedext.clients.torch_client import NodeData, TorchClient
 from fedext.core.errors import FedextError, SettingError
+from fedext.experiment.options.spec import Spec
 from fedext.tasks import references
+from fedext.tasks.data import Data
 from fedext.tasks.models import loss_of, model_builder
 
 _CROP_MARGIN = 8  # an eighth of the side: the 4 pixels that are usual for CIFAR
@@ -19,59 +21,66 @@ _CROP_MARGIN = 8  # an eighth of the side: the 4 pixels that are usual for CIFAR
 
 @dataclass(frozen=True)
 class Recipe:
-    """`client` names a class or function that takes TorchClient's arguments and gives a ClientApp."""
+    """`training` holds the options that the clients follow, where they depart from TorchClient with plain SGD.
+
+    Beside those, `takes_tokens` says that inputs are integers, and `parts` names a strategy's own, as module:Class.
+    """
 
     model: str
     input_shape: tuple[int, ...]
     classes: int
-    client: str | None = None
-    momentum: float | None = None
-    weight_decay: float | None = None
-    augment: str | None = None
-    takes_tokens: bool = False
+    training: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: Spec, data: Data) -> Self:
+        given = replace(spec, lists={}).given()
+        training = {one.name: value for one, value in given.items() if one.on_client and value != one.neutral}
+        tokens = {} if data.example.is_floating_point() else {"takes_tokens": True}
+        return cls(str(spec.model), data.input_shape, data.classes, training | tokens)
 
     @property
-    def extras(self) -> dict[str, Any]:
-        """Return what departs from TorchClient with plain SGD."""
-        names = ("client", "momentum", "weight_decay", "augment", "takes_tokens")
-        return {name: value for name in names if (value := getattr(self, name)) and value != "none"}
+    def options(self) -> Spec:
+        """Raise a TypeError if one is from a later release."""
+        return Spec(**{name: value for name, value in self.training.items() if name not in ("takes_tokens", "parts")})
 
     def model_builder(self) -> Callable[[], torch.nn.Module]:
-        return model_builder(
-            self.model, self.input_shape, self.classes, torch.long if self.takes_tokens else torch.float32
-        )
+        kind = torch.long if self.training.get("takes_tokens") else torch.float32
+        return model_builder(self.model, self.input_shape, self.classes, kind)
 
     def client_app(self, train: NodeData, test: NodeData, device: str, stack: bool | None = None) -> ClientApp:
-        if "augment" in self.extras:
-            augmented = partial(Augmented, transform=self._transform())
+        options = self.options
+        if options.augment:
+            augmented = partial(Augmented, transform=self._transform(options.augment))
             train = (
                 (lambda context, own=train: augmented(own(context))) if callable(train) else [*map(augmented, train)]
             )
         arguments: dict[str, Any] = {"test_data": test, "device": device} | ({} if stack is None else {"stack": stack})
         if loss := loss_of(self.model, self.classes):
             arguments["loss"] = loss
-        if options := {name: value for name, value in self.extras.items() if name in ("momentum", "weight_decay")}:
-            arguments["optimizer"] = partial(torch.optim.SGD, **options)
-        if self.client is None:
+        if sgd := {name: self.training[name] for name in ("momentum", "weight_decay") if name in self.training}:
+            arguments["optimizer"] = partial(torch.optim.SGD, **sgd)
+        if parts := self.training.get("parts"):
+            arguments["parts"] = [references.load("the client part", part) for part in parts]
+        if options.client is None:
             return TorchClient(self.model_builder(), train, **arguments)
-        return _own_client(self.client, self.model_builder(), train, **arguments)
+        return _own_client(options.client, self.model_builder(), train, **arguments)
 
     def judge(self, client: ClientApp, device: str) -> TorchClient:
         """Return the client whose first model and evaluation the server uses."""
         if isinstance(client, TorchClient):
             return client
-        plain = replace(self, client=None).client_app([], [], device)
+        plain = replace(self, training=self.training | {"client": None}).client_app([], [], device)
         assert isinstance(plain, TorchClient)
         return plain
 
-    def _transform(self) -> Any:
+    def _transform(self, augment: str) -> Any:
         from torchvision.transforms import v2
 
         if len(self.input_shape) != 3:
             raise SettingError(f"--augment is for images, and these inputs have the shape {list(self.input_shape)}.")
         size = self.input_shape[1:]
         steps = {"crop": v2.RandomCrop(size, max(1, min(size) // _CROP_MARGIN)), "flip": v2.RandomHorizontalFlip()}
-        return v2.Compose([steps[name] for name in str(self.augment).split("-")])
+        return v2.Compose([steps[name] for name in augment.split("-")])
 
 
 class Augmented(Dataset[Any]):

@@ -1,78 +1,155 @@
-"""What a run's result depends on, so that a study knows which runs it has done."""
+"""One seed of an experiment, and the one way in which its runs are launched."""
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
-from fedext.experiment.options.spec import FLEETS, Spec
+from fedext.core.target import Target
+from fedext.experiment.options.names import FLEETS
+from fedext.experiment.options.spec import Spec
 from fedext.experiment.options.values import is_reference
-from fedext.experiment.setup.candidates import Candidate
+from fedext.experiment.setup.candidates import Candidate, candidates
+from fedext.experiment.setup.catalog import Setting, make_strategy
 from fedext.fleet import Fleet
 from fedext.fleet.fleet_file import FleetFile
+from fedext.runs import label
+from fedext.runtime.result import TimedResult
+from fedext.runtime.settings import EventCallback, RunSettings
+from fedext.simulation import simulate
+from fedext.store.folder import CHECKPOINT_FILE
 from fedext.tasks.references import source_digest
 
-# All other fields count. These are in the description, the candidate or the fleet, or change no result.
-_LEFT_OUT = {
-    *("strategies", "seeds", "tuning_seeds", "parameters", "lists", "rounds", "max_seconds"),
-    *("app", "dataset", "data_dir", "code_dir", "fleet", "availability", "bandwidth"),
-    *("tensorboard", "on_event", "workers", "ray_address", "resume"),
-}
+
+@dataclass(frozen=True)
+class Launch:
+    """A run that lacks only its Grid."""
+
+    strategy: Any
+    settings: RunSettings
+    client: ClientApp
+    run_config: Mapping[str, Any]
+
+    def simulate(self, fleet: Fleet, seed: int, workers: int) -> TimedResult:
+        host = {"fleet": fleet, "seed": seed, "workers": workers, "run_config": self.run_config}
+        return simulate(self.strategy, self.client, **host | vars(self.settings))
+
+    def start(self, grid: Grid) -> None:
+        """Run on real nodes, which make the same client from their brief."""
+        self.strategy.start(grid, **self.settings.keywords_for(self.strategy.start))
 
 
-def devices_of(spec: Spec, clients: int) -> dict[str, Any]:
-    """Return the fleet's part of a task's description."""
-    traces = {name: path.name for name in ("availability", "bandwidth") if (path := getattr(spec, name))}
-    return {"fleet": spec.fleet, **traces, "clients": clients}
+class Trial(ABC):
+    """Every strategy gets the same data, first model, devices and time. A subclass says where those come from.
+
+    `description` is what runs must share for their times to be compared, and `sites` names the nodes.
+    """
+
+    fleet: Fleet
+    setting: Setting
+    description: Mapping[str, Any]
+    usual_evaluations: int
+
+    def __init__(self, spec: Spec, seed: int) -> None:
+        self.spec, self.seed, self.rounds, self.max_seconds = spec, seed, spec.rounds, spec.max_seconds
+        self.candidates = {name: candidates(spec, name) for name in spec.strategies}
+        self.target: Target | None = None
+        self.encoding: Mapping[str, Any] = {}
+        self.sites: Sequence[str] = ()
+
+    @abstractmethod
+    def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
+        """Return the client, its run config, and the settings that hold the model, the configs and the evaluation."""
+
+    def run(
+        self, candidate: Candidate, rounds: int | None, seconds: float | None, out: Path, on_event: EventCallback
+    ) -> TimedResult:
+        resume = self.spec.resume and (out / CHECKPOINT_FILE).exists()
+        launch = self.launch(candidate, rounds, seconds, out, resume, on_event)
+        return launch.simulate(self.fleet, self.seed, self.spec.workers)
+
+    def launch(
+        self,
+        candidate: Candidate,
+        rounds: int | None,
+        seconds: float | None,
+        out: Path,
+        resume: bool,
+        on_event: EventCallback,
+    ) -> Launch:
+        client, run_config, own = self.ingredients(candidate)
+        settings = RunSettings(
+            **{"timeout": self.spec.timeout, **self._cadence(rounds, seconds), **own},
+            num_rounds=rounds,
+            max_seconds=seconds,
+            out=out,
+            resume=resume,
+            on_event=label.writing(out, self.label(candidate), on_event),
+        )
+        return Launch(self.strategy(candidate, seconds), settings, client, run_config)
+
+    def strategy(self, candidate: Candidate, seconds: float | None) -> Any:
+        schedule = candidate.training.get("lr_schedule")
+        setting = dataclasses.replace(self.setting, max_seconds=seconds, lr_schedule=schedule)
+        return make_strategy(candidate.kind, setting, candidate.parameters)
+
+    def label(self, candidate: Candidate, **task: Any) -> label.Label:
+        """The digest covers `task` too. A run's length is not part of it, since a run can be extended."""
+        spec = candidate.applied_to(self.spec)
+        code = [source_digest(str(name)) for name in (candidate.kind, spec.model, spec.client) if is_reference(name)]
+        options = dataclasses.replace(spec, lists={}).given()
+        facts = {
+            "options": {option.name: value for option, value in options.items() if option.in_digest},
+            "strategy": [candidate.kind, candidate.parameters],
+            "task": {name: value for name, value in {**self.description, **task}.items() if name != "fleet"},
+            "code": code,
+        }
+        digest = derive_seed(self.seed, json.dumps(facts, sort_keys=True, default=str), *map(repr, self.fleet))
+        return label.Label(
+            *(candidate.name, self.target, self.description, spec.metric, candidate.chosen, candidate.tried),
+            *(f"{digest:016x}", [*task.get("code", ()), *code], self.sites, spec.better),
+        )
+
+    def describe_devices(self) -> dict[str, Any]:
+        traces = {name: path.name for name in ("availability", "bandwidth") if (path := getattr(self.spec, name))}
+        return {"fleet": self.spec.fleet, **traces, "clients": len(self.fleet)}
+
+    def _cadence(self, rounds: int | None, seconds: float | None) -> dict[str, Any]:
+        every, gap, most = self.spec.evaluate_every, 0.0, self.spec.evaluations or self.usual_evaluations
+        on_nodes = most if every is None else self.spec.evaluations
+        # By time where possible: a strategy with many small versions then gets no more chances to pass the target.
+        if every is None and seconds is not None and rounds is None:
+            every, gap = 1, seconds / most
+        elif every is None:  # an app's first run sets the target, so all of it is scored unless the user says otherwise
+            every = max(1, (rounds or 0) // most) if self.spec.evaluations or not self.spec.app else 1
+        cadence = {"evaluate_every": every, "evaluate_gap": gap, "max_federated_evaluations": on_nodes}
+        return cadence | {"evaluate_last": True}
 
 
-def code_of(spec: Spec, candidate: Candidate) -> list[int]:
-    """Return a checksum of each module that the user has named."""
-    return [source_digest(str(name)) for name in (candidate.kind, spec.model, spec.client) if is_reference(name)]
-
-
-def digest_of(spec: Spec, candidate: Candidate, seed: int, fleet: Fleet, description: Mapping[str, Any]) -> str:
-    """A run's length is not part of it, since a run can be extended."""
-    settled = candidate.applied_to(spec)
-    fields = {name: value for name, value in vars(settled).items() if name not in _LEFT_OUT}
-    defaults = {field.name: field.default for field in dataclasses.fields(Spec)}
-    facts = {
-        # A later release's new option then changes no digest.
-        "options": {name: value for name, value in fields.items() if value != defaults[name]},
-        "strategy": [candidate.kind, candidate.parameters],
-        "task": {name: value for name, value in description.items() if name != "fleet"},
-        "code": code_of(spec, candidate),
-    }
-    return f"{derive_seed(seed, json.dumps(facts, sort_keys=True, default=str), *map(repr, fleet)):016x}"
-
-
-def make_fleet(spec: Spec, clients: int, seed: int) -> Fleet:
+def make_fleet(spec: Spec, clients: int, seed: int, outage_seed: int | None = None) -> Fleet:
     """Make this many devices of a preset or a population. A file of one's own devices has its own number."""
-    fleet = _devices(spec, clients, seed)
+    if spec.fleet in FLEETS:
+        fleet: Fleet = Fleet.equal(clients) if spec.fleet == "equal" else getattr(Fleet, spec.fleet)(clients, seed)
+    elif not Path(spec.fleet).exists():
+        raise SettingError(f"--fleet must be {', '.join(FLEETS)} or a CSV file, and there is no file {spec.fleet!r}.")
+    elif FleetFile(spec.fleet).is_population:
+        fleet = Fleet.from_csv(spec.fleet, clients, seed)
+    else:
+        fleet = Fleet.from_csv(spec.fleet, seed=seed if outage_seed is None else outage_seed)
+        if spec.clients not in (None, len(fleet)):
+            raise SettingError(f"--clients is {spec.clients}, but {spec.fleet} has {len(fleet)} devices. Leave it out.")
     if spec.bandwidth is not None:
         fleet = fleet.with_bandwidth(spec.bandwidth, seed)
-    if spec.availability is not None:
-        fleet = fleet.with_availability(spec.availability, seed)
-    return fleet
+    return fleet if spec.availability is None else fleet.with_availability(spec.availability, seed)
 
 
 def has_absences(fleet: Fleet) -> bool:
     return any(device.availability is not None for device in fleet)
-
-
-def _devices(spec: Spec, clients: int, seed: int) -> Fleet:
-    if spec.fleet == "equal":
-        return Fleet.equal(clients)
-    if spec.fleet in FLEETS:
-        return Fleet.phones(clients, seed) if spec.fleet == "phones" else Fleet.silos(clients, seed)
-    if not Path(spec.fleet).exists():
-        raise SettingError(f"--fleet must be {', '.join(FLEETS)} or a CSV file, and there is no file {spec.fleet!r}.")
-    if FleetFile(spec.fleet).is_population:
-        return Fleet.from_csv(spec.fleet, clients, seed)
-    fleet = Fleet.from_csv(spec.fleet)
-    if spec.clients not in (None, len(fleet)):
-        raise SettingError(f"--clients is {spec.clients}, but {spec.fleet} has {len(fleet)} devices. Leave it out.")
-    return fleet

@@ -1,24 +1,30 @@
-"""What `--resume` does with the runs that a folder holds already."""
+"""What a study does with the runs and the files that its folder holds already."""
 
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from fedext.core.errors import RunError, SettingError
 from fedext.core.stored import plain
 from fedext.experiment.setup.candidates import Candidate
+from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
 from fedext.experiment.study import live
-from fedext.experiment.study.plans import AnyTrial, Plan
+from fedext.experiment.study.plans import Plan
+from fedext.grids.virtual import fleet_digest
 from fedext.runs import label
 from fedext.runs.history import SUPERSEDED, read_history
-from fedext.store.folder import CHECKPOINT_FILE, RUN_FILE
+from fedext.store.files import is_locked, read_json, replacing
+from fedext.store.folder import CHECKPOINT_FILE, EVENTS_FILE, FORMAT_VERSION, OWN_FILES, RUN_FILE, refuse_taken
 from fedext.strategies import Adam, Momentum, Yogi
 from fedext.wire.flower import log
 
 _FORMER_OPTIMIZERS = {"fedavgm": Momentum(beta=0.5), "fedadam": Adam(lr=0.01), "fedyogi": Yogi(lr=0.01)}
 
 
-def refuse_other_task(trial: AnyTrial, out: Path) -> None:
+def refuse_other_task(trial: Trial, out: Path) -> None:
     """Another task suggests the wrong folder. A fleet's file may have moved, and its devices are compared later."""
     for file in sorted(out.glob(f"*/{label.LABEL_FILE}")):
         before, now = label.read_file(file.parent).task, trial.description
@@ -27,6 +33,52 @@ def refuse_other_task(trial: AnyTrial, out: Path) -> None:
                 f"{file.parent} is from another task: {name} was {before.get(name)!r}, and is now {now.get(name)!r}. "
                 "Set it back, or start anew with another --out."
             )
+
+
+def refuse_run_folder(folder: Path, resume: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise SettingError(f"{folder} is a file, and a run's folder needs that name. Move it, or choose another --out.")
+    if (folder / label.LABEL_FILE).exists():
+        label.read_file(folder)
+    if not resume:
+        refuse_taken(folder)
+    elif (folder / RUN_FILE).exists():
+        read_json(folder / RUN_FILE, FORMAT_VERSION)
+        if (folder / EVENTS_FILE).exists() and is_locked(folder / EVENTS_FILE):
+            raise RunError(f"The run in {folder} is still going. Stop it before you resume it.")
+
+
+def refuse_other_encoding(folder: Path, encoding: Mapping[str, Any]) -> None:
+    if encoding and (path := folder / label.ENCODING_FILE).exists():
+        stored = read_json(path, label.FORMAT_VERSION)
+        if stored != {"format": stored["format"]} | plain(encoding):
+            raise SettingError(f"{path} describes other columns or classes. Move it, or choose another --out.")
+
+
+@contextmanager
+def keeping_the_old(path: Path) -> Iterator[Path]:
+    """Yield where to write a file. An earlier one that differs may have been edited, so it moves aside."""
+    with replacing(path) as scratch:
+        yield scratch
+        if path.exists() and path.read_bytes() != scratch.read_bytes():
+            log.warning("%s has changed. The earlier one is now %s.", path.name, _move_aside(path))
+
+
+def keep_outages(trials: Sequence[Trial], out: Path) -> None:
+    """Format 1 drew the outages of a fleet file from seed 0, whatever the seed. A study that began so goes on so."""
+    if not has_absences(trials[0].fleet):
+        return
+    stored = {
+        read_json(file, FORMAT_VERSION)["settings"].get("fleet", {}).get("digest") for file in out.glob(f"*/{RUN_FILE}")
+    }
+    fleets = [make_fleet(trial.spec, len(trial.fleet), trial.seed, outage_seed=0) for trial in trials]
+    former = [
+        fleet.in_order_of(trial.sites) if trial.sites else fleet for trial, fleet in zip(trials, fleets, strict=True)
+    ]
+    if stored & ({*map(fleet_digest, former)} - {fleet_digest(trial.fleet) for trial in trials}):
+        log.warning("The runs in %s keep the outages with which they began, which are the same for every seed.", out)
+        for trial, fleet in zip(trials, former, strict=True):
+            trial.fleet = fleet
 
 
 def as_begun(candidate: Candidate, folder: Path) -> Candidate:
@@ -40,7 +92,7 @@ def as_begun(candidate: Candidate, folder: Path) -> Candidate:
     return replace(candidate, parameters={**candidate.parameters, "server_optimizer": former})
 
 
-def seconds_if_done(trial: AnyTrial, plan: Plan) -> float | None:
+def seconds_if_done(trial: Trial, plan: Plan) -> float | None:
     """Return the length of the planned run, if it is there already. Otherwise make way for it.
 
     A run with a checkpoint goes on from that. One that cannot, or whose settings or code have changed, is moved
@@ -49,11 +101,13 @@ def seconds_if_done(trial: AnyTrial, plan: Plan) -> float | None:
     """
     folder = plan.folder
     assert folder is not None
-    if not (folder / RUN_FILE).exists():
+    if not (folder / RUN_FILE).exists():  # a kill came before the run had begun, or while a worker's was copied here
+        for path in filter(Path.exists, (folder / name for name in OWN_FILES)):
+            if path.stat().st_size:
+                _move_aside(path, folder.parent)
+            path.unlink(missing_ok=True)
         return None
     run, wanted = read_history(folder), trial.label(plan.candidate)
-    if run.is_running:
-        raise RunError(f"The run in {folder} is still going. Stop it before you resume it.")
     is_same = run.label.digest == wanted.digest
     has_same_end = (run.settings["num_rounds"], run.settings["max_seconds"]) == (plan.rounds, plan.seconds)
     if is_same and has_same_end and run.is_complete:
@@ -70,7 +124,7 @@ def seconds_if_done(trial: AnyTrial, plan: Plan) -> float | None:
     return None
 
 
-def _move_aside(folder: Path) -> Path:
-    (shelf := folder.parent / SUPERSEDED).mkdir(exist_ok=True)
-    place = next(place for number in count(1) if not (place := shelf / f"{folder.name}-{number}").exists())
-    return folder.rename(place)
+def _move_aside(path: Path, study: Path | None = None) -> Path:
+    (shelf := (study or path.parent) / SUPERSEDED).mkdir(exist_ok=True)
+    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
+    return path.rename(next(place for n in count(1) if not (place := shelf / f"{stem}-{n}{suffix}").exists()))

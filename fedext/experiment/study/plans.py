@@ -4,16 +4,11 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from fedext.experiment.setup.candidates import Candidate
+from fedext.experiment.setup.trial import Trial
 from fedext.runtime.settings import EventCallback
-
-if TYPE_CHECKING:
-    from fedext.experiment.setup.app_trial import AppTrial
-    from fedext.experiment.setup.data_trial import Trial
-
-AnyTrial: TypeAlias = "Trial | AppTrial"
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class _Outrun(Exception):
     pass
 
 
-def carry_out(trial: AnyTrial, plan: Plan, folder: Path, on_event: EventCallback | None = None) -> float:
+def carry_out(trial: Trial, plan: Plan, folder: Path, on_event: EventCallback | None = None) -> float:
     """Return the run's seconds."""
 
     def watch(event: Mapping[str, Any]) -> None:

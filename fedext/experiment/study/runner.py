@@ -4,27 +4,29 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fedext.core.errors import SettingError
-from fedext.experiment.options.file import write_experiment
-from fedext.experiment.options.spec import TRAINING, Spec
+from fedext.experiment.options.file import holds_experiment, write_experiment
+from fedext.experiment.options.spec import OPTIONS, TRAINING, Spec
 from fedext.experiment.setup.app_trial import AppTrial
 from fedext.experiment.setup.candidates import Candidate, conditions, folder_names
 from fedext.experiment.setup.flower_app import FlowerApp
+from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import earlier, live
-from fedext.experiment.study.plans import AnyTrial, Chain, Plan, carry_out
-from fedext.experiment.study.tuning import Scores, Tuning, measure
+from fedext.experiment.study.plans import Chain, Plan, carry_out
+from fedext.experiment.study.tuning import SCORES_FILE, Scores, Tuning, measure
 from fedext.grids.local_ray import cluster_cpus, local_ray
 from fedext.report.summary import write_csv
 from fedext.runs import label
 from fedext.runs.formats import format_setting
 from fedext.runtime.settings import EventCallback
 from fedext.tasks import references
+from fedext.wire.flower import log
 
 if TYPE_CHECKING:
-    from fedext.experiment.setup.data_trial import Trial
     from fedext.tasks.data import Data
 
 TUNING_FILE, BEST_FILE = "tuning.csv", "best.toml"
@@ -64,28 +66,44 @@ def prepare(spec: Spec) -> dict[str, "Comparison"]:
 
 
 def _comparison_on(data: "Data", spec: Spec) -> "Comparison":
-    from fedext.experiment.setup.data_trial import Trial
+    from fedext.experiment.setup.data_trial import DataTrial
     from fedext.experiment.setup.inputs import can_stop_at_target
 
-    trials = [Trial(spec, data, seed) for seed in spec.seeds]
+    trials = [DataTrial(spec, data, seed) for seed in spec.seeds]
     first = trials[0]
     if all(len(own) == 1 for own in first.candidates.values()):
+        if spec.tuning_seeds:
+            log.warning("No setting has a list of values, so nothing is tuned, and --tuning-seed has no effect.")
         return Comparison(spec, trials, [])
     if spec.rounds:
         raise SettingError("The settings of a sweep differ in how long a round takes: give max-seconds, not rounds.")
     tuning = dataclasses.replace(first.spec, stop_at_target=can_stop_at_target(first.spec), resume=False)
     validation = data.for_tuning()
-    return Comparison(spec, trials, [Trial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds])
+    return Comparison(spec, trials, [DataTrial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds])
 
 
 class Comparison:
     """Strategies on one task and one kind of fleet. `tuning_trials` hold validation data in the test set's place."""
 
-    def __init__(self, spec: Spec, trials: Sequence[AnyTrial], tuning_trials: Sequence["Trial"]) -> None:
+    def __init__(self, spec: Spec, trials: Sequence[Trial], tuning_trials: Sequence[Trial]) -> None:
         self.first, self._spec = trials[0], spec
         self._trials, self._tuning_trials = trials, tuning_trials
         self.is_tuned = bool(tuning_trials)
         self._stems = dict(zip(self._spec.strategies, folder_names(self._spec.strategies), strict=True))
+
+    def examine(self, out: Path) -> None:
+        """Find whatever in `out` stands in the way, and write nothing."""
+        if self._spec.resume:
+            earlier.refuse_other_task(self.first, out)
+            earlier.keep_outages([*self._trials, *self._tuning_trials], out)
+        for name, trial in product(self._spec.strategies, self._trials):
+            earlier.refuse_run_folder(self._folder(out, name, trial.seed), self._spec.resume)
+        earlier.refuse_other_encoding(out, self.first.encoding)
+        if self.is_tuned and not (out / SCORES_FILE).exists():  # a sweep of ours writes that first
+            for path in filter(Path.exists, (out / TUNING_FILE, out / BEST_FILE)):
+                raise SettingError(f"{path} is not from a sweep in this folder. Move it, or choose another --out.")
+        elif self.is_tuned:
+            Scores(out)
 
     def run(self, out: Path, audience: Audience) -> list[Path]:
         """Return the folders of the runs."""
@@ -118,8 +136,11 @@ class Comparison:
         drive([sweep.chain(scores, tell) for sweep in sweeps.values()])
         chosen = [sweeps[name].best if name in sweeps else own[0] for name, own in self.first.candidates.items()]
         if sweeps:
-            write_csv([line for sweep in sweeps.values() for line in sweep.lines()], out / TUNING_FILE)
-            write_experiment(self._settled(chosen), out / BEST_FILE)
+            with earlier.keeping_the_old(out / TUNING_FILE) as path:
+                write_csv([line for sweep in sweeps.values() for line in sweep.lines()], path)
+            if not holds_experiment(out / BEST_FILE, best := self._settled(chosen)):
+                with earlier.keeping_the_old(out / BEST_FILE) as path:
+                    write_experiment(best, path)
         drive([self._chain(position, chosen, out) for position in range(len(self._trials))])
 
     def _chain(self, position: int, chosen: Sequence[Candidate], out: Path) -> Chain:
@@ -137,7 +158,7 @@ class Comparison:
     def _settled(self, chosen: Sequence[Candidate]) -> Spec:
         """Return the experiment with each strategy at its best setting."""
         tables = {candidate.name: candidate.as_table() for candidate in chosen}
-        unset: dict[str, Any] = dict.fromkeys(TRAINING)
+        unset: dict[str, Any] = {name: OPTIONS[name].default for name in TRAINING}
         return dataclasses.replace(self._spec, **unset, tuning_seeds=(), lists={}, parameters=tables)
 
     def _folder(self, out: Path, strategy: str, seed: int) -> Path:
@@ -155,7 +176,7 @@ class Comparison:
 
 
 def _drive_in_turn(
-    trials: Sequence[AnyTrial], watch: Callable[[Plan], AbstractContextManager[EventCallback]], chains: Iterable[Chain]
+    trials: Sequence[Trial], watch: Callable[[Plan], AbstractContextManager[EventCallback]], chains: Iterable[Chain]
 ) -> None:
     def outcome_of(plan: Plan) -> object:
         if plan.folder is None:

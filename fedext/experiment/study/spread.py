@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core.errors import FedextError
-from fedext.experiment.study.plans import AnyTrial, Chain, Plan, carry_out
+from fedext.experiment.setup.trial import Trial
+from fedext.experiment.study.plans import Chain, Plan, carry_out
 from fedext.experiment.study.tuning import measure
 from fedext.grids.ray_actors import Actor, Actors, result_of
 from fedext.runtime.settings import EventCallback
@@ -66,7 +67,7 @@ class _Step:
 
 class Spread:
     def __init__(
-        self, trials: Sequence[AnyTrial], workers: int, watch: Callable[[Plan], AbstractContextManager[EventCallback]]
+        self, trials: Sequence[Trial], workers: int, watch: Callable[[Plan], AbstractContextManager[EventCallback]]
     ) -> None:
         self._workers, self._watch, self._began = workers, watch, time.time_ns()
         self._strategies = trials[0].spec.strategies

@@ -10,19 +10,17 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fedext.core.errors import RunError, SettingError
-from fedext.core.target import is_lower_better
+from fedext.core.errors import RunError, SettingError, cause_in
+from fedext.core.target import lower_is_better
 from fedext.experiment.setup.candidates import Candidate
-from fedext.experiment.study.plans import AnyTrial, Chain, Plan, Score, carry_out
+from fedext.experiment.setup.trial import Trial
+from fedext.experiment.study.plans import Chain, Plan, Score, carry_out
 from fedext.runs.formats import format_setting
 from fedext.runs.history import read_history
 from fedext.store.files import read_json, write_json
 from fedext.wire.flower import log, silenced
-
-if TYPE_CHECKING:
-    from fedext.experiment.setup.data_trial import Trial
 
 FORMAT_VERSION = 1
 SCORES_FILE = "study.json"
@@ -55,7 +53,7 @@ class Tuning:
     """One strategy's sweep. `trials` holds the tuning trials by their position."""
 
     candidates: Sequence[Candidate]
-    trials: Mapping[int, "Trial"]
+    trials: Mapping[int, Trial]
     results: list[tuple[Candidate, list[Score]]] = field(default_factory=list)
 
     @property
@@ -102,7 +100,7 @@ class Tuning:
 
     def _rank(self, scores: Sequence[Score]) -> tuple[float, float]:
         """Less is better. A seed that was not run counts as missed."""
-        sign = 1 if is_lower_better(str(next(iter(self.trials.values())).spec.metric)) else -1
+        sign = 1 if lower_is_better(str(next(iter(self.trials.values())).spec.metric)) else -1
         scores = [*scores, *[Score()] * (len(self.trials) - len(scores))]
         finals = [math.inf if score.final is None else sign * score.final for score in scores]
         return statistics.median_high(map(_time, scores)), statistics.median_high(finals)
@@ -120,13 +118,13 @@ class Tuning:
                 log.warning("The best %s for %s, %g, is at the end of its list. Try further.", name, best.name, value)
 
 
-def measure(trial: AnyTrial, plan: Plan) -> Score:
+def measure(trial: Trial, plan: Plan) -> Score:
     """Make a tuning run. Settings that diverge are to be expected, so they warn of nothing."""
     with tempfile.TemporaryDirectory(prefix="fedext-") as scratch, silenced():
         try:
             carry_out(trial, plan, Path(scratch))
         except RunError as error:
-            return Score(error=str(error).partition("\n")[0])
+            return Score(error=cause_in(error))
         run = read_history(Path(scratch))
     time, final = run.time_to_target, run.final(run.metric)
     if plan.give_up_at is not None and (time is None or time > plan.give_up_at):

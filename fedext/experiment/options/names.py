@@ -1,0 +1,87 @@
+"""The strategies, data sets and fleets that options can name, and what each name stands for."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Final
+
+from fedext.experiment.options.values import is_reference, name_among, positive
+
+# A class, and its arguments as a file would give them. Flower's own server optimisers would step batch-norm statistics.
+STRATEGIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "fedavg": ("flwr.serverapp.strategy:FedAvg", {}),
+    "fedprox": ("flwr.serverapp.strategy:FedProx", {"proximal_mu": 0.01}),
+    "fedavgm": ("fedext.strategies:FedOpt", {"server_optimizer": {"type": "Momentum", "beta": 0.8}}),
+    "fedadagrad": ("fedext.strategies:FedOpt", {"server_optimizer": {"type": "Adagrad"}}),
+    "fedadam": ("fedext.strategies:FedOpt", {"server_optimizer": {"type": "Adam", "lr": 0.03}}),
+    "fedyogi": ("fedext.strategies:FedOpt", {"server_optimizer": {"type": "Yogi", "lr": 0.03}}),
+    "adaptive-fedprox": ("fedext.strategies:AdaptiveFedProx", {}),
+    "fedadm": ("fedext.strategies:FedADM", {}),
+    "asypfl": ("fedext.strategies:AsyPFL", {"fraction_evaluate": 1.0}),
+    "fedasync": ("fedext.strategies:FedAsync", {}),
+    "fedbuff": ("fedext.strategies:FedBuff", {}),
+    "timelyfl": ("fedext.strategies:TimelyFL", {}),
+    "compass": ("fedext.strategies:FedCompass", {}),
+    "fedcompass": ("fedext.strategies:FedCompass", {}),
+}
+DEMO_STRATEGIES = ("fedavg", "fedavgm", "fedadm", "asypfl", "fedasync", "fedbuff", "timelyfl", "compass")
+APP_STRATEGIES = ("fedavg", "fedavgm", "fedasync", "fedbuff")  # these ask nothing of a client
+FLEETS = ("phones", "silos", "equal")
+STACKING = {"auto": None, "on": True, "off": False}
+METRICS = ("accuracy", "loss", "perplexity", "personal-accuracy", "personal-loss")
+NO_TARGET: Final = "none"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What suits a data set. The default time is that of about `rounds` tasks on the slowest device.
+
+    Without a model or a number of clients, the data decides. Without a level for the metric, there is no target.
+    """
+
+    model: str | None = None
+    clients: int | None = None
+    local_steps: int = 10
+    batch_size: int = 16
+    lr: float = 0.05
+    accuracy: float | None = None
+    loss: float | None = None
+    rounds: int = 30
+    evaluations: int = 50
+
+
+DEFAULTS = {
+    "digits": Defaults("mlp", 10, 10, 16, lr=0.5, accuracy=0.9, loss=0.35, rounds=25, evaluations=400),
+    "fashion-mnist": Defaults("cnn", 100, 20, accuracy=0.8, loss=0.55),
+    "mnist": Defaults("cnn", 100, 20),
+    "cifar10": Defaults("resnet20", 100, 20),
+    "cifar100": Defaults("resnet20", 100, 20),
+    "synthetic": Defaults("linear", local_steps=20, batch_size=10, lr=0.01),
+    "text": Defaults("lstm", lr=1.0),
+    "speech-commands": Defaults("keyword", 100, 20),
+    "images": Defaults(),
+}
+
+
+def defaults_for(dataset: str) -> Defaults:
+    return DEFAULTS.get(dataset.partition(":")[0], Defaults())
+
+
+def is_table(dataset: str) -> bool:
+    return dataset.lower().endswith((".csv", ".tsv", ".txt"))
+
+
+def strategy_name(text: str, own_names: Collection[str] = ()) -> str:
+    """`own_names` are those that an experiment file gives to strategies."""
+    if text in own_names or is_reference(text):
+        return text
+    return name_among([*STRATEGIES, *own_names], " or module:Class")(text)
+
+
+def dataset_name(text: str) -> str:
+    if ":" in text or is_table(text):
+        return text
+    return name_among(DEFAULTS, ", FILE.csv, hf:NAME or module:function")(text)
+
+
+def target_level(text: str) -> float | str:
+    return NO_TARGET if text.lower() == NO_TARGET else positive(text)
