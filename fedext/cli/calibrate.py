@@ -1,6 +1,7 @@
 """`fedext calibrate`."""
 
 import argparse
+import os
 import shlex
 from pathlib import Path
 
@@ -19,16 +20,20 @@ def register(commands: Commands) -> None:
 def calibrate(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
     from fedext.fleet.fleet_file import write_fleet
+    from fedext.report.publish import writing_to
     from fedext.runs.calibration import measure_fleet
-    from fedext.runs.history import find_runs
+    from fedext.runs.finding import find_runs
+    from fedext.store.files import remove_scratch, replacing
 
     folder, *others = find_runs([arguments.run])
     if others:
         raise SettingError(f"{arguments.run} holds several runs. Name one, such as {folder}.")
-    if (out := arguments.out or folder / "fleet.csv").exists():
-        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
     measured = measure_fleet(folder)
-    write_fleet(out, measured.rows)
+    if os.path.lexists(out := arguments.out or folder / "fleet.csv"):
+        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
+    remove_scratch(out)
+    with writing_to(out.parent), replacing(out) as scratch:
+        write_fleet(scratch, measured.rows)
     output.print_table(measured.table())
     for remark in measured.remarks:
         print(remark)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -14,17 +14,15 @@ from rich.table import Table
 
 from fedext.core.errors import SettingError
 from fedext.grids.threads import environment
-from fedext.report import answer, latex, study, summary, table
+from fedext.report import answer, table
+from fedext.report import publish as files
 from fedext.runs.formats import printable
-from fedext.runs.health import health
 from fedext.runs.history import History
 from fedext.runs.label import LABEL_FILE
-from fedext.runs.ranking import Ranking, make_rows, rank
-from fedext.store.files import replacing
+from fedext.runs.nodes import health
+from fedext.runs.ranking import Ranking
 from fedext.store.folder import RUN_FILE
 
-PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE = "report.html", "summary.csv", "per_client.csv"
-TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex", "report-figures"
 RUNS_FOLDER = Path("runs")
 _WIDEST_CELL = 28
 
@@ -39,9 +37,10 @@ def refuse_taken(out: Path | None) -> None:
         return
     if not out.is_dir():
         raise SettingError(f"--out {out} is a file. Choose a folder.")
-    for pattern in (RUN_FILE, PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE, f"*/{RUN_FILE}", f"*/{LABEL_FILE}"):
+    for pattern in (RUN_FILE, f"*/{RUN_FILE}", f"*/{LABEL_FILE}", *files.NEEDED_FILES, files.CLIENTS_FILE):
         if any(out.glob(pattern)):
-            raise SettingError(f"--out {out} already holds a run. Choose another folder, or leave out --out.")
+            held = "a run" if pattern.endswith(".json") else pattern
+            raise SettingError(f"--out {out} already holds {held}. Choose another folder, or leave out --out.")
 
 
 def make_folder(out: Path | None) -> Path:
@@ -53,11 +52,9 @@ def make_folder(out: Path | None) -> Path:
         stamp = f"{datetime.now():%Y-%m-%d-%H%M%S}"
         for attempt in count(1):
             fresh = RUNS_FOLDER / (stamp if attempt == 1 else f"{stamp}-{attempt}")
-            try:
+            with suppress(FileExistsError):
                 fresh.mkdir()
-            except FileExistsError:
-                continue
-            break
+                break
     except OSError as error:
         raise SettingError(f"Cannot create {error.filename}: {error.strerror}. Choose another --out.") from None
     return fresh
@@ -88,37 +85,26 @@ def print_table(lines: Sequence[Mapping[str, str]]) -> None:
     console().print(shown)
 
 
-def publish(runs: Sequence[History], out: Path) -> Ranking:
-    """Print the table and the answer, and write the page, the tables and the figures into `out`."""
-    rows = make_rows(runs)
-    ranking = rank(rows)
-    summary.write_csv(summary.summary_lines(rows), out / SUMMARY_FILE)
-    if by_client := summary.client_lines(rows):
-        summary.write_csv(by_client, out / CLIENTS_FILE)
-    summary.write_csv(table.numbers(ranking), out / TABLE_FILE)
-    with replacing(out / LATEX_FILE) as scratch:
-        scratch.write_text(latex.tabular(ranking), encoding="utf-8")
-    _print_answer(ranking)
-    # Matplotlib would otherwise leave its font cache in the user's home.
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        environment({"MPLCONFIGDIR": os.getenv("MPLCONFIGDIR", cache)}),
-    ):
-        from fedext.report.page import write_page
+@contextmanager
+def private_font_cache() -> Iterator[None]:
+    """Matplotlib would otherwise leave one in the user's home."""
+    with tempfile.TemporaryDirectory() as cache, environment({"MPLCONFIGDIR": os.getenv("MPLCONFIGDIR", cache)}):
+        yield
 
-        write_page(ranking, out / PAGE_FILE, out / FIGURES_FOLDER)
-    print(f"Report: {out / PAGE_FILE}\nTable:  {out / SUMMARY_FILE}")
-    print(f"For a paper: {out / FIGURES_FOLDER}, {LATEX_FILE} and {TABLE_FILE}")
+
+def publish(runs: Sequence[History], out: Path) -> Ranking:
+    """Write the report into `out`, and only then print the table and the answer."""
+    with private_font_cache():
+        ranking, kept = files.publish(runs, out)
+    print_report(ranking, kept, out)
     return ranking
 
 
 def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> None:
-    """Write the page that lists a study's conditions. `rankings` holds what `publish` gave for each folder in `out`."""
-    study.write_index({folder / PAGE_FILE: ranking for folder, ranking in rankings.items()}, out / PAGE_FILE)
-    print(f"All conditions: {out / PAGE_FILE}")
+    print(f"All conditions: {files.publish_study(rankings, out)}")
 
 
-def _print_answer(ranking: Ranking) -> None:
+def print_report(ranking: Ranking, kept: Sequence[str], out: Path) -> None:
     # What is left fits into 80 columns.
     lines, left_out = [], ["Participation", *(("Updates to target", "Bytes to target") if ranking.has_repeats else ())]
     for line in table.cells(ranking):
@@ -127,7 +113,7 @@ def _print_answer(ranking: Ranking) -> None:
         if any(cell.range for cell in cells.values()):
             lines.append({heading: "-".join(cell.range or ()) for heading, cell in cells.items()})
     print_table(lines)
-    for note in filter(None, (table.explanation(ranking), *answer.tuning_notes(ranking))):
+    for note in table.notes(ranking):
         console().print(printable(note), soft_wrap=True)
     for nodes in filter(None, map(health, ranking.runs)):
         console().print(printable(nodes.heading), soft_wrap=True)
@@ -135,3 +121,7 @@ def _print_answer(ranking: Ranking) -> None:
     for text, style in ((answer.headline(ranking), "bold"), (answer.caveat(ranking), None)):
         if text:
             console().print(printable(text), style=style, soft_wrap=not console().is_terminal)
+    print(f"Report: {out / files.PAGE_FILE}\nTable:  {out / files.SUMMARY_FILE}")
+    print(f"For a paper: {out / files.FIGURES_FOLDER}, {files.LATEX_FILE} and {files.TABLE_FILE}")
+    for name in kept:
+        print(f"Not updated, as it is yours or you changed it: {out / name}. Rename it to get a new one.")

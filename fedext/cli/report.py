@@ -1,14 +1,14 @@
 """`fedext report`."""
 
 import argparse
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedext.cli.options import Commands, add_command
 from fedext.core.errors import SettingError
-from fedext.core.target import Target
+from fedext.core.target import PERSONAL, Target
 from fedext.runs.formats import printable
 
 if TYPE_CHECKING:
@@ -24,11 +24,13 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("--metric", metavar="NAME", help="the metric of --target (default: the runs' own)")
     parser.add_argument("--target", type=float, metavar="LEVEL", help="compare the runs by their time to this level")
+    parser.add_argument("--better", choices=("lower", "higher"), help="of the metric (default: as the runs have it)")
 
 
 def report(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
-    from fedext.report.study import find_comparisons
+    from fedext.report import publish
+    from fedext.runs.finding import find_comparisons
 
     if arguments.metric and arguments.target is None:
         raise SettingError("--metric needs --target.")
@@ -38,7 +40,7 @@ def report(arguments: argparse.Namespace) -> None:
     }
     if not studies:
         runs = _read(arguments.folders, arguments)
-        output.publish(runs, _choose_out(arguments))
+        output.publish(runs, _choose_out(arguments, {Path(): runs}))
         return
     if len(arguments.folders) > 1:
         study, conditions = next(iter(studies.items()))
@@ -46,33 +48,50 @@ def report(arguments: argparse.Namespace) -> None:
             f"{study} is a study. Give it alone, or name one of its conditions, such as {conditions[0]}."
         )
     by_condition = {folder.relative_to(first): _read([folder], arguments) for folder in studies[first]}
-    out, rankings = _choose_out(arguments, list(by_condition)), {}
-    for condition, runs in by_condition.items():
-        output.console().print(f"\n{printable(str(condition))}", style="bold")
-        rankings[out / condition] = output.publish(runs, output.make_folder(out / condition))
-    output.publish_study(rankings, out)
+    out = _choose_out(arguments, by_condition)
+    publish.refuse_foreign(out, is_study=True)
+    for condition in by_condition:
+        publish.refuse_foreign(out / condition)
+    with output.private_font_cache():
+        reports = {out / condition: publish.publish(runs, out / condition) for condition, runs in by_condition.items()}
+    index = publish.publish_study({folder: ranking for folder, (ranking, _) in reports.items()}, out)
+    for folder, (ranking, kept) in reports.items():
+        output.console().print(f"\n{printable(str(folder.relative_to(out)))}", style="bold")
+        output.print_report(ranking, kept, folder)
+    print(f"All conditions: {index}")
 
 
 def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["History"]:
-    from fedext.runs.history import find_runs, read_history
+    from fedext.runs.finding import find_runs
+    from fedext.runs.history import read_history
 
-    runs = [read_history(folder) for folder in find_runs(folders)]
+    runs, better = [read_history(folder) for folder in find_runs(folders)], arguments.better
     if arguments.target is not None:
         metric = arguments.metric or runs[0].metric
         if metric is None or not any(metric in run.curves or metric in run.client_scores for run in runs):
             raise SettingError(f"{runs[0].folder} has no metric {metric}. It has {list(runs[0].curves)}.")
+        known = {run.lower_is_better for run in runs if run.metric in (metric, PERSONAL + metric)} - {None}
+        if not better and len(known) == 1:
+            better = "lower" if known.pop() else "higher"
         for run in runs:
-            run.label = dataclasses.replace(run.label, target=Target.best_of(metric, [arguments.target]))
+            run.label = replace(run.label, target=Target.best_of(metric, [arguments.target], better))
+    elif better:
+        for run in runs:
+            target = run.label.target and Target.best_of(run.label.target.metric, [run.label.target.level], better)
+            run.label = replace(run.label, target=target, metric=run.metric, better=better)
     return runs
 
 
-def _choose_out(arguments: argparse.Namespace, conditions: Sequence[Path] = ()) -> Path:
+def _choose_out(arguments: argparse.Namespace, by_folder: Mapping[Path, Sequence["History"]]) -> Path:
     from fedext.cli import output
+    from fedext.report.publish import is_report_of
 
     first: Path = arguments.folders[0]
     out = arguments.out
     if len(arguments.folders) == 1 and (out is None or out.resolve() == first.resolve()):
         return first  # its own report is made from these same runs, so nothing is lost by writing it again
-    for folder in (out, *(out / condition for condition in conditions)):
-        output.refuse_taken(folder)
+    everything = {Path(): [run for runs in by_folder.values() for run in runs]}
+    for folder, runs in {**everything, **by_folder}.items():
+        if out and not is_report_of(runs, out / folder):  # as it is if this same command was killed
+            output.refuse_taken(out / folder)
     return output.make_folder(out)

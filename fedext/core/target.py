@@ -8,15 +8,42 @@ from fedext.core import checks
 from fedext.core.errors import SettingError
 
 PERSONAL = "personal-"  # before the name of a metric of the nodes' own models
-_LOWER_IS_BETTER = re.compile(r"loss|error|perplexity|(^|[\W_])(err|ppl|nll|r?mse|mae|mape|wer|cer)($|[\W_])", re.I)
+# Whole words, in a name that has been cut into them.
+_FAULT = r"(?!gloss|floss|terror)[a-z]*(loss(es)?|errors?)|err"
+_LOWER = (
+    rf"{_FAULT}|[a-z]*perplexity|ppl|nll|negative log likelihood|(cross ?|x)entropy|b?ce|xent|brier|ece|crps|kld?|fid"
+    r"|r?msl?e|mae|s?mape|mase|wer|cer|eer|fpr|fnr|false (positive|negative)|divergence|hausdorff|regret|bpc"
+)
+_HIGHER = (
+    r"[a-z]*accuracy|acc|f ?(1|beta|score|measure)|(roc|pr)?auc|auroc|auprc|m?ap|precision|recall|sensitivity|tpr"
+    r"|specificity|r ?(2|squared)|dice|m?iou|jaccard|bleu|rouge|meteor|mcc|kappa|psnr|ssim|n?dcg|mrr|reward"
+    r"|(?<!negative log )likelihood|exact match|pearson|spearman"
+)
+_TWISTS = r"neg|minus|inv(erse)?|free|drop|gap|reduction|improvement|change|delta|diff|std|sd|var(iance)?"
 
 
 def is_accuracy(metric: str | None) -> bool:
     return bool(re.search(r"accuracy|(^|[\W_])acc($|[\W_])", metric or "", re.I))
 
 
+def lower_is_better(metric: str, better: str | None = None) -> bool | None:
+    """Go by `better`, which is "lower" or "higher", or else by the name. Return None if that does not tell."""
+    if better not in (None, "lower", "higher"):
+        raise SettingError(f"--better must be lower or higher, not {better!r}.")
+    if better:
+        return better == "lower"
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", metric.replace("IoU", "Iou")).lower()
+    patterns = (_LOWER, _HIGHER, _TWISTS, rf"({_HIGHER}) ({_FAULT})")  # a "dice loss" is a loss
+    lower, higher, twist, loss_of = (bool(re.search(rf"(?<![a-z])({one})(?![a-z])", words)) for one in patterns)
+    return None if twist or (lower == higher and not loss_of) else lower
+
+
 def is_lower_better(metric: str) -> bool:
-    return bool(_LOWER_IS_BETTER.search(metric))
+    return bool(lower_is_better(metric))
+
+
+def ask_direction(metric: str | None) -> str:
+    return f"The name {metric} does not tell which values are better. Add --better lower or --better higher."
 
 
 def main_metric(names: Collection[str]) -> str | None:
@@ -38,9 +65,11 @@ class Target:
         checks.number("A target", self.level)
 
     @classmethod
-    def best_of(cls, metric: str, values: Iterable[float]) -> "Target":
-        """Aim for the best of these values, judging by the metric's name whether lower is better."""
-        return cls(metric, at_most=min(values)) if is_lower_better(metric) else cls(metric, at_least=max(values))
+    def best_of(cls, metric: str, values: Iterable[float], better: str | None = None) -> "Target":
+        """Aim for the best of these values. `better` is "lower" or "higher", and needed unless the name tells."""
+        if (is_lower := lower_is_better(metric, better)) is None:
+            raise SettingError(ask_direction(metric))
+        return cls(metric, at_most=min(values)) if is_lower else cls(metric, at_least=max(values))
 
     @property
     def level(self) -> float:

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from fedext.core.target import Target, is_lower_better
+from fedext.core.target import Target
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
-from fedext.runs.ranking import Ranking
-from fedext.runs.standings import Standing, spread_of
+from fedext.runs.ranking import Ranking, Standing, range_of
 
 _FEWEST_UPDATES = 2
 
@@ -38,7 +37,7 @@ def broken_nodes(ranking: Ranking) -> str:
 
 def _too_easy(ranking: Ranking) -> str:
     best, *others = ranking.standings
-    updates = spread_of(best.costs("updates"))
+    updates = range_of(best.costs("updates"))
     if not (others and updates and updates.median <= _FEWEST_UPDATES):
         return ""
     return f"It took no more than {_FEWEST_UPDATES} updates, so the target is too easy to rank by."
@@ -113,7 +112,7 @@ def _best_at_the_end(ranking: Ranking) -> str:
     def final(standing: Standing) -> str:
         return format_metric(metric, standing.outcome.median if standing.outcome else None)
 
-    names, extreme = listed([one.name for one in winners]), "lowest" if is_lower_better(metric) else "highest"
+    names, extreme = listed([one.name for one in winners]), "lowest" if ranking.first.lower_is_better else "highest"
     if len(ranking.standings) == 1:
         return f"{names} ended with {final(winners[0])} {metric}{_of_seeds(ranking)}."
     text = f"{names} ended with the {extreme} {metric}, {final(winners[0])}"
@@ -128,7 +127,7 @@ def _nearest_miss(ranking: Ranking) -> str:
     ends = {
         standing.name: final.median
         for standing in ranking.standings
-        if (final := spread_of(standing.finals(target.metric))) and math.isfinite(final.median)
+        if (final := range_of(standing.finals(target.metric))) and math.isfinite(final.median)
     }
     if not ends:
         return ""

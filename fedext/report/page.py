@@ -1,47 +1,56 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""report.html, for a comparison or for a study of several: one file, with no script and nothing to fetch."""
 
 import json
+import os
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fedext.report import answer, table
-from fedext.report.charts import canvas, devices, progress, state
-from fedext.report.charts.timelines import ACTIVITY_COLOURS, Timelines
-from fedext.report.gallery import Gallery
-from fedext.report.templating import render
 from fedext.runs.formats import format_count, format_metric, format_seconds
-from fedext.runs.health import health
 from fedext.runs.history import History
-from fedext.runs.ranking import Ranking, alike, devices_of
-from fedext.runs.speeds import Speeds, slow_half_share
-from fedext.runs.standings import Standing
+from fedext.runs.nodes import Speeds, health, slow_half_share
+from fedext.runs.ranking import Ranking, Standing, alike, devices_of
+
+_LONGEST_FILE_NAME = 60
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
 
 
 def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
-    """Write the page, and its figures as files too."""
+    """Write the page, and its figures as files into an empty folder. Only this loads Matplotlib, and draws."""
+    from fedext.report.charts import canvas, devices, progress, state
+    from fedext.report.charts.timelines import ACTIVITY_COLOURS, Timelines
+
+    def saved(charts: Iterable[canvas.Chart]) -> list[tuple[str, canvas.Chart, str]]:
+        named = ((_free_name(chart.name, figures), chart) for chart in charts)
+        return [(name, chart, canvas.save(chart.figure, figures / name)) for name, chart in named]
+
     first, runs = ranking.first, ranking.runs
-    looks, speeds, gallery = canvas.assign_looks(ranking), Speeds(runs), Gallery(figures)
+    looks, speeds = canvas.assign_looks(ranking), Speeds(runs)
     # One seed's runs share their devices, so their timelines can be read side by side.
     same_devices = [run for run in runs if devices_of(run) == devices_of(first) and alike(run, first)]
     shown = list({run.label.strategy: run for run in reversed(same_devices)}.values())[::-1]
     timelines = Timelines(shown, speeds.of(first))
     with canvas.styled():
         charts = {
-            "progress": gallery.add(progress.charts(ranking, looks)),
-            "devices": gallery.add(devices.charts(ranking, speeds, looks)),
-            "staleness": gallery.add(devices.staleness(ranking, looks)),
-            "timelines": gallery.add(timelines.charts(looks)),
-            "state": gallery.add(state.charts(shown, speeds, looks)),
+            "progress": saved(progress.charts(ranking, looks)),
+            "devices": saved(devices.participation(ranking, speeds, looks)),
+            "scores": saved(devices.client_scores(ranking, speeds, looks)),
+            "staleness": saved(devices.staleness(ranking, looks)),
+            "timelines": saved(timelines.charts(looks)),
+            "state": saved(state.charts(shown, speeds, looks)),
         }
-    gallery.remove_outdated()
-    render(
+    _render(
         "page.html.jinja",
         path,
-        headline=answer.headline(ranking),
-        caveat=answer.caveat(ranking),
+        **_answer(ranking),
         task=first.label.task if ranking.is_one_task else {},
-        table=table.cells(ranking),
-        explanation=table.explanation(ranking),
         tuning=answer.tuning_notes(ranking),
         colours={name: look["color"] for name, look in looks.items()},
         healths=list(filter(None, map(health, runs))),
@@ -58,6 +67,34 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
     )
 
 
+def write_index(rankings: Mapping[Path, Ranking], path: Path) -> None:
+    """`rankings` is by each condition's page, relative to this one."""
+    conditions = [
+        {"name": link.parent.as_posix(), "link": quote(os.fsencode(link.as_posix())), **_answer(ranking)}
+        for link, ranking in rankings.items()
+    ]
+    _render("study.html.jinja", path, conditions=conditions)
+
+
+def _render(template: str, path: Path, **values: Any) -> None:
+    # A folder's name need not be valid Unicode.
+    path.write_text(_TEMPLATES.get_template(template).render(values), encoding="utf-8", errors="replace")
+
+
+def _answer(ranking: Ranking) -> dict[str, Any]:
+    words = {"headline": answer.headline(ranking), "caveat": answer.caveat(ranking)}
+    return words | {"table": table.cells(ranking), "explanation": table.explanation(ranking)}
+
+
+def _free_name(wanted: str, folder: Path) -> str:
+    """Return one that any file system, and LaTeX, will take."""
+    name = stem = re.sub(r"[^a-z0-9]+", "-", wanted.lower())[:_LONGEST_FILE_NAME].rstrip("-")
+    copies = 1
+    while (folder / f"{name}.pdf").exists() or name in ("timeline", "state"):  # nothing is left of a name like 数据
+        name, copies = f"{stem}-{copies}", copies + 1
+    return name
+
+
 def _which_runs(ranking: Ranking) -> str:
     if ranking.is_one_task and ranking.first.seed is not None:
         return f"These are the runs with seed {ranking.first.seed}."
@@ -66,7 +103,7 @@ def _which_runs(ranking: Ranking) -> str:
 
 def _inclusion(standing: Standing, speeds: Speeds) -> dict[str, table.Cell]:
     def unheard(run: History) -> int:
-        return len(run.spans.keys() - run.tally.updates_of.keys())
+        return len(run.spans.keys() - run.updates_of.keys())
 
     slow_share = standing.over_runs(lambda run: slow_half_share(run, speeds))
     return {

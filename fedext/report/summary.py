@@ -12,10 +12,6 @@ from fedext.runs.ranking import Row
 from fedext.store.files import replacing
 
 
-def summary_lines(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    return [_csv_line(row) for row in rows]
-
-
 def client_lines(rows: Sequence[Row]) -> list[dict[str, Any]]:
     """Return each node's metrics in each run's last federated evaluation."""
     return [
@@ -35,7 +31,7 @@ def write_csv(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
         writer.writerows([as_text(line.get(name)) for name in columns] for line in lines)
 
 
-def _csv_line(row: Row) -> dict[str, Any]:
+def run_line(row: Row) -> dict[str, Any]:
     run, reached = row.run, row.run.at_target
     return {
         "strategy": run.label.strategy,

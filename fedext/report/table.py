@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from fedext.runs.formats import format_bytes, format_count, format_metric, format_seconds, format_setting
-from fedext.runs.ranking import Ranking
-from fedext.runs.standings import Spread, Standing, spread_of
+from fedext.report import answer
+from fedext.runs.formats import format_bytes, format_count, format_metric, format_seconds, format_setting, printable
+from fedext.runs.ranking import Range, Ranking, Standing, range_of
 
 _PERSONAL_ACCURACY = "personal-accuracy"
 
@@ -37,6 +37,10 @@ def explanation(ranking: Ranking) -> str:
     return f"Medians of {counts.pop() if len(counts) == 1 else 'the'} runs, with the least and the greatest."
 
 
+def notes(ranking: Ranking) -> list[str]:
+    return list(filter(None, (explanation(ranking), *answer.tuning_notes(ranking))))
+
+
 def numbers(ranking: Ranking) -> list[dict[str, Any]]:
     """Return the same unrounded, with the same columns every time. What is missed or unknown is None."""
     lines = []
@@ -57,12 +61,12 @@ def numbers(ranking: Ranking) -> list[dict[str, Any]]:
     return lines
 
 
-def _spreads(standing: Standing, metric: str | None) -> dict[str, Spread | None]:
+def _spreads(standing: Standing, metric: str | None) -> dict[str, Range | None]:
     return {
-        "time_to_target_s": spread_of(standing.costs("seconds")),
-        "updates_to_target": spread_of(standing.costs("updates")),
-        "bytes_to_target": spread_of(standing.costs("bytes")),
-        "final_metric": spread_of(standing.finals(metric)),
+        "time_to_target_s": range_of(standing.costs("seconds")),
+        "updates_to_target": range_of(standing.costs("updates")),
+        "bytes_to_target": range_of(standing.costs("bytes")),
+        "final_metric": range_of(standing.finals(metric)),
         "personal_accuracy": standing.over_runs(lambda run: run.federated.get(_PERSONAL_ACCURACY)),
         "participation": standing.over_runs(lambda run: run.participation),
         "updates": standing.over_runs(lambda run: len(run.staleness)),
@@ -71,7 +75,7 @@ def _spreads(standing: Standing, metric: str | None) -> dict[str, Spread | None]
 
 
 def _line(standing: Standing, ranking: Ranking) -> dict[str, Cell]:
-    metric, has_target = ranking.first.metric, bool(standing.runs[0].label.target)
+    metric, show_count = ranking.first.metric, standing.runs[0].label.target and ranking.has_repeats
     spreads, missed = _spreads(standing, metric), "missed" if standing.has_finished else "not yet"
     # What it took to reach the target says more than the totals, which grow with the time allowed.
     show_totals = not any(other.reached for other in ranking.standings)
@@ -80,9 +84,7 @@ def _line(standing: Standing, ranking: Ranking) -> dict[str, Cell]:
     return {
         "Strategy": Cell(standing.name),
         "Time to target": cell(spreads["time_to_target_s"], format_seconds, missed),
-        "Reached": Cell(f"{standing.reached} of {len(standing.runs)}")
-        if has_target and ranking.has_repeats
-        else _BLANK,
+        "Reached": Cell(f"{standing.reached} of {len(standing.runs)}") if show_count else _BLANK,
         "Speed-up over FedAvg": _speedup(standing, ranking),
         f"Final {metric}": cell(spreads["final_metric"], partial(format_metric, metric), "diverged"),
         "Personal accuracy": cell(None if metric == _PERSONAL_ACCURACY else spreads["personal_accuracy"], share),
@@ -95,7 +97,7 @@ def _line(standing: Standing, ranking: Ranking) -> dict[str, Cell]:
     }
 
 
-def cell(spread: Spread | None, show: Callable[[float], str], infinite: str = "-") -> Cell:
+def cell(spread: Range | None, show: Callable[[float], str], infinite: str = "-") -> Cell:
     if spread is None:
         return _BLANK
     median, low, high = (show(value) if math.isfinite(value) else infinite for value in spread)
@@ -110,3 +112,62 @@ def _speedup(standing: Standing, ranking: Ranking) -> Cell:
         return _BLANK
     ratio, is_bound = found
     return Cell(f"> {math.floor(100 * ratio) / 100:.2f}x" if is_bound else f"{ratio:.2f}x")
+
+
+# Brackets and stars would be read as arguments of the `\\` before them, and a pair of dashes or quotes as a ligature.
+_ESCAPES = (
+    {character: f"\\{character}" for character in "#$%&_{}"}
+    | {character: f"{{{character}}}" for character in "[]*`'"}
+    | {
+        "\\": r"\textbackslash{}",
+        "^": r"\textasciicircum{}",
+        "~": r"\textasciitilde{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+    }
+)
+
+
+def escape(text: str) -> str:
+    return re.sub("-(?=-)", "-{}", printable(text).translate(str.maketrans(_ESCAPES)))
+
+
+def latex(ranking: Ranking) -> str:
+    """A `tabular` for booktabs. Each range has a line under its median, to keep the table narrow enough for a page."""
+    lines = cells(ranking)
+    columns = len(lines[0])
+    rows = [_row([_heading(heading, "r" if index else "l") for index, heading in enumerate(lines[0])]), r"\midrule"]
+    for line in lines:
+        rows.append(_row([_median(heading, cell.text) for heading, cell in line.items()]))
+        if any(cell.range for cell in line.values()):
+            ranges = ("--".join(map(escape, cell.range or ())) for cell in line.values())
+            rows.append(_row([text and rf"{{\scriptsize {text}}}" for text in ranges]) + "[2pt]")
+    footer = (rf"\multicolumn{{{columns}}}{{@{{}}l@{{}}}}{{\scriptsize {escape(note)}}}" for note in notes(ranking))
+    return "\n".join(
+        (
+            r"% Needs \usepackage{booktabs}.",
+            rf"\begin{{tabular}}{{@{{}}l{'r' * (columns - 1)}@{{}}}}",
+            r"\toprule",
+            *rows,
+            r"\bottomrule",
+            *(_row([note]) for note in footer),
+            "\\end{tabular}\n",
+        )
+    )
+
+
+def _row(texts: list[str]) -> str:
+    return " & ".join(texts) + r" \\"
+
+
+def _heading(heading: str, alignment: str) -> str:
+    first, _, rest = escape(heading).partition(" ")
+    return rf"\begin{{tabular}}[b]{{@{{}}{alignment}@{{}}}}{first}\\{rest}\end{{tabular}}" if rest else first
+
+
+def _median(heading: str, text: str) -> str:
+    if heading == "Strategy":
+        return escape(text)
+    return "--" if text == "-" else re.sub(r"(?<=\d)x$", r"$\\times$", escape(text))

@@ -8,9 +8,8 @@ of the same size. Means are used throughout, since a node's mean time is what se
 
 import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedext.core import keys
 from fedext.core.errors import SettingError
@@ -23,8 +22,7 @@ _LEAST_SECONDS = 1e-6
 _WORK_RANGE_FOR_A_LINE = 2  # the largest task over the smallest
 
 
-@dataclass(frozen=True)
-class MeasuredFleet:
+class MeasuredFleet(NamedTuple):
     rows: list[dict[str, Any]]
     remarks: list[str]
 
@@ -46,9 +44,8 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
     run = read_history(folder)
     if not run.finished:
         raise SettingError(f"No node has finished a task in {folder}, so there is nothing to measure yet.")
-    config = keys.with_hyphens((run.settings.get("run_config") or {}) | (run.settings["train_config"] or {}))
-    meter, nodes = WorkMeter(config), run.nodes_in_order()
-    rows = [_row(run, node, meter, config) for node in nodes if node in run.finished]
+    meter, nodes = WorkMeter(run.config), run.nodes_in_order()
+    rows = [_row(run, node, meter) for node in nodes if node in run.finished]
     doubts = {
         "Left out, as they finished no task": [node for node in nodes if node not in run.finished],
         f"Rough, from under {_FEW_TASKS} tasks": [
@@ -62,8 +59,8 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
     return MeasuredFleet(rows, remarks)
 
 
-def _row(run: History, node: int, meter: WorkMeter, config: Mapping[str, Any]) -> dict[str, Any]:
-    tasks = run.finished[node]
+def _row(run: History, node: int, meter: WorkMeter) -> dict[str, Any]:
+    tasks, config = run.finished[node], run.config
     work = [_work(task, meter, config) for task in tasks]
     compute = [task.computing for task in tasks]
     fixed, per_step = _fit(work, compute)

@@ -4,17 +4,17 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedext.core import keys
 from fedext.core.errors import SettingError
-from fedext.core.target import PERSONAL, main_metric
+from fedext.core.target import PERSONAL, lower_is_better, main_metric
 from fedext.runs import label
 from fedext.runs.label import Label
-from fedext.runs.tally import Score, Spent, Tally
 from fedext.runtime.clock import RESTARTED
 from fedext.store.files import is_locked, read_json
 from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
@@ -32,6 +32,25 @@ class Span(NamedTuple):
     start: float
     end: float
     activity: Activity
+
+
+class Evaluation(NamedTuple):
+    """A metric's value, with the time, updates and bytes that it took to make that version."""
+
+    seconds: float
+    updates: int
+    bytes: int
+    version: int
+    value: float
+
+
+class Noted(NamedTuple):
+    """A number from an algorithm's note. One about a whole version has no node."""
+
+    time: float
+    version: int
+    node: int | None
+    value: float
 
 
 class Finished(NamedTuple):
@@ -54,19 +73,23 @@ class History:
     """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
 
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
-    latest did. With `gone_since` and `working_since`, that is as of the end of the log.
+    latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
+    updates in the model, and `versions_with` the versions that hold any of them.
     """
 
     folder: Path
     label: Label
     settings: Mapping[str, Any]
     libraries: Mapping[str, str]
-    scores: dict[str, list[Score]] = field(default_factory=dict)
-    client_scores: dict[str, list[Score]] = field(default_factory=dict)
-    tally: Tally = field(default_factory=Tally)
+    scores: dict[str, list[Evaluation]] = field(default_factory=dict)
+    client_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
+    updates_of: Counter[int] = field(default_factory=Counter)
+    versions_with: Counter[int] = field(default_factory=Counter)
+    task_notes: dict[str, list[Noted]] = field(default_factory=dict)
+    version_notes: dict[str, list[Noted]] = field(default_factory=dict)
     spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     staleness: list[int] = field(default_factory=list)
-    spent_by_version: dict[int, Spent] = field(default_factory=lambda: {0: Spent(0.0, 0, 0)})
+    spent_by_version: dict[int, tuple[float, int, int]] = field(default_factory=lambda: {0: (0.0, 0, 0)})
     federated: Mapping[str, Any] = field(default_factory=dict)
     by_node: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
@@ -76,6 +99,7 @@ class History:
     gone_since: dict[int, float] = field(default_factory=dict)
     working_since: dict[int, float] = field(default_factory=dict)
     versions: int = 0
+    aggregations: int = 0
     failures: int = 0
     dropped: int = 0
     bytes_down: int = 0
@@ -86,6 +110,10 @@ class History:
     @property
     def seed(self) -> int | None:
         return self.settings.get("seed")
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return keys.with_hyphens((self.settings.get("run_config") or {}) | (self.settings["train_config"] or {}))
 
     @property
     def is_simulated(self) -> bool:
@@ -117,10 +145,16 @@ class History:
             return self.label.target.metric
         return self.label.metric or main_metric(self._metrics())
 
+    @property
+    def lower_is_better(self) -> bool | None:
+        """Of its metric, by the target, the label or the name. None if none of them tells."""
+        target = self.label.target
+        return target.at_least is None if target else lower_is_better(self.metric or "", self.label.better)
+
     def _metrics(self) -> list[str]:
         return [*self.scores, *(name for name in self.client_scores if name.startswith(PERSONAL) or not self.scores)]
 
-    def scores_of(self, metric: str | None) -> list[Score]:
+    def scores_of(self, metric: str | None) -> list[Evaluation]:
         """A node without a model of its own uses the shared one, so that one's score is its personal score."""
         name = metric or ""
         own = self.scores.get(name) or self.client_scores.get(name)
@@ -133,7 +167,7 @@ class History:
         return {name: [(score.seconds, score.value) for score in scores] for name, scores in found.items() if scores}
 
     @property
-    def at_target(self) -> Score | None:
+    def at_target(self) -> Evaluation | None:
         if (target := self.label.target) is None:
             return None
         return next((score for score in self.scores_of(target.metric) if target.is_met(score.value)), None)
@@ -148,7 +182,7 @@ class History:
         if (reached := self.at_target) is None:
             return None
         missed = (score.version for score in self.scores_of(self.metric) if score.version < reached.version)
-        return self.spent_by_version.get(max(missed, default=-1) + 1, reached).seconds
+        return self.spent_by_version.get(max(missed, default=-1) + 1, reached)[0]
 
     def final(self, metric: str | None) -> float | None:
         scores = self.scores_of(metric)
@@ -157,21 +191,8 @@ class History:
     @property
     def participation(self) -> float | None:
         """Return the share of the versions that hold a node's update, as a mean over the nodes."""
-        chances = self.tally.aggregations * len(self.spans)
-        return self.tally.versions_with.total() / chances if chances else None
-
-
-def find_runs(folders: Iterable[Path]) -> list[Path]:
-    """Expand folders that hold several runs, in the order in which those began."""
-    found: dict[Path, Path] = {}
-    for folder in folders:
-        files = [folder / RUN_FILE] if (folder / RUN_FILE).exists() else list(folder.glob(f"*/{RUN_FILE}"))
-        files = [file for file in files if file.parent != folder / SUPERSEDED]
-        if not files:
-            raise SettingError(f"There is no run in {folder}: neither it nor a folder in it holds {RUN_FILE}.")
-        for file in sorted(files, key=lambda file: (file.stat().st_mtime_ns, file)):
-            found.setdefault(file.parent.resolve(), file.parent)
-    return list(found.values())
+        chances = self.aggregations * len(self.spans)
+        return self.versions_with.total() / chances if chances else None
 
 
 def read_history(folder: Path) -> History:
@@ -215,7 +236,8 @@ class _Reader:
                 self._open.add(event["task"])
                 self._dispatches[event["node"]] = event
                 spans.append(Span(time, time, Activity.WORKING))
-                history.tally.add_task(event)
+                if not (note := event.get("note", {})).get("probe"):
+                    _keep_numbers(history.task_notes, {"steps": event["steps"]} | note, event)
             case "arrival":
                 history.bytes_up += event["bytes"]
                 self._change(event["task"], end=time)
@@ -231,7 +253,12 @@ class _Reader:
             case "aggregate":
                 history.versions = event["version"]
                 history.staleness += event["staleness"]
-                history.tally.add_version(event)
+                history.aggregations += 1
+                history.updates_of.update(event["nodes"])
+                history.versions_with.update(set(event["nodes"]))
+                note = event.get("note", {})
+                size = {} if note.get("group") is None else {"group_size": event["nodes"]}
+                _keep_numbers(history.version_notes, note | size, event)
                 history.spent_by_version[event["version"]] = self._spent()
             case "evaluate":
                 self._extend(history.scores, event)
@@ -260,8 +287,7 @@ class _Reader:
         if event.get("reason") in ("timeout", "deadline") or (sent := self._dispatches.pop(node, None)) is None:
             return  # the node is still at it
         if event["kind"] == "arrival" or "steps" in event:
-            reported = (_if_positive(event.get(name)) for name in ("compute_seconds", "steps", "examples"))
-            compute, steps, examples = reported
+            compute, steps, examples = (_if_positive(event.get(k)) for k in ("compute_seconds", "steps", "examples"))
             seconds = event["time"] - sent["time"] - event.get("queued", 0)
             task = Finished(seconds, compute, steps or sent["steps"], examples, sent.get("costs", {}))
             history.finished.setdefault(node, []).append(task)
@@ -272,22 +298,29 @@ class _Reader:
             if event.get("reason") != "offline":
                 history.failing[node] = event.get("detail", "no reply came")
 
-    def _spent(self) -> Spent:
+    def _spent(self) -> tuple[float, int, int]:
         history = self._history
-        return Spent(history.seconds, len(history.staleness), history.bytes_down + history.bytes_up)
+        return history.seconds, len(history.staleness), history.bytes_down + history.bytes_up
 
-    def _extend(self, scores: dict[str, list[Score]], event: Mapping[str, Any]) -> None:
+    def _extend(self, scores: dict[str, list[Evaluation]], event: Mapping[str, Any]) -> None:
         version = event["version"]
         cost = self._history.spent_by_version.get(version) or self._spent()
         for name, value in (event["metrics"] or {}).items():
             if not isinstance(value, list):
-                scores.setdefault(name, []).append(Score(*cost, version, math.nan if value is None else value))
+                scores.setdefault(name, []).append(Evaluation(*cost, version, math.nan if value is None else value))
 
     def _change(self, task: int, **changes: Any) -> None:
         self._open.discard(task)
         node, position = self._tasks[task]
         spans = self._history.spans[node]
         spans[position] = spans[position]._replace(**changes)
+
+
+def _keep_numbers(notes: dict[str, list[Noted]], note: Mapping[str, Any], event: Mapping[str, Any]) -> None:
+    for name, value in note.items():
+        number = len(value) if isinstance(value, list) else value
+        if type(number) in (int, float):
+            notes.setdefault(name, []).append(Noted(event["time"], event["version"], event.get("node"), number))
 
 
 def _if_positive(reported: object) -> float | None:

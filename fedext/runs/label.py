@@ -16,7 +16,7 @@ LABEL_FILE, ENCODING_FILE = "label.json", "encoding.json"
 
 @dataclass(frozen=True)
 class Label:
-    """Without a target, runs are ranked by their final `metric`.
+    """Without a target, runs are ranked by their final `metric`, and `better` may say "lower" or "higher" of it.
 
     `chosen` holds the values that won a sweep of `tried` settings, and `digest` tells a study which runs it has done.
     `code` is the part of that which stands for the user's own modules. `sites` names the nodes of a simulation.
@@ -31,11 +31,12 @@ class Label:
     digest: str | None = None
     code: Sequence[int] = ()
     sites: Sequence[str] = ()
+    better: str | None = None
 
 
 def write(folder: Path, label: Label) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    fields = {name: plain(value) for name, value in vars(label).items()}
+    fields = {name: plain(value) for name, value in vars(label).items() if value or name != "better"}
     write_json(folder / LABEL_FILE, {"format": FORMAT_VERSION} | fields)
 
 
@@ -67,17 +68,14 @@ def read(folder: Path, settings: Mapping[str, Any]) -> Label:
         return read_file(folder)
     fleet = settings.get("fleet")
     task = {"fleet": fleet["name"], "clients": fleet["devices"]} if fleet else {}
-    return _label({"strategy": settings["strategy"], "target": settings["target"], "task": task})
+    return Label(settings["strategy"], _target(settings["target"]), task)
 
 
 def read_file(folder: Path) -> Label:
-    return _label(read_json(folder / LABEL_FILE, FORMAT_VERSION))
+    stored = read_json(folder / LABEL_FILE, FORMAT_VERSION)
+    known = {name: value for name, value in stored.items() if name in Label.__dataclass_fields__}
+    return Label(**known | {"target": _target(stored["target"])})
 
 
-def _label(fields: Mapping[str, Any]) -> Label:
-    if target := fields["target"]:
-        target = Target(target["metric"], at_least=target["at_least"], at_most=target["at_most"])
-    optional = {
-        name: fields[name] for name in ("metric", "chosen", "tried", "digest", "code", "sites") if name in fields
-    }
-    return Label(fields["strategy"], target, fields["task"], **optional)
+def _target(stored: Mapping[str, Any] | None) -> Target | None:
+    return Target(stored["metric"], at_least=stored["at_least"], at_most=stored["at_most"]) if stored else None

@@ -2,19 +2,118 @@
 
 import json
 import math
-from collections.abc import Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 from pathlib import Path
+from typing import Literal, NamedTuple
 
+from fedext.core.target import ask_direction
 from fedext.runs.history import History
-from fedext.runs.standings import Standing, by_strategy
 
 _BASELINE = "fedavg"
+Cost = Literal["seconds", "updates", "bytes"]
+
+
+class Range(NamedTuple):
+    """A missed target or a diverged model counts as infinitely bad: leaving it out would flatter the strategy."""
+
+    median: float
+    low: float
+    high: float
+
+    def overlaps(self, other: "Range") -> bool:
+        return self.low <= other.high and other.low <= self.high
+
+
+def range_of(values: Iterable[float | None]) -> Range | None:
+    known = [value for value in values if value is not None]
+    return Range(statistics.median(known), min(known), max(known)) if known else None
 
 
 @dataclass(frozen=True)
-class Row:
+class Standing:
+    """A strategy's runs, one for each seed."""
+
+    name: str
+    runs: Sequence[History]
+
+    def costs(self, cost: Cost) -> list[float | None]:
+        """Return what each run took to reach its target."""
+        return [
+            None if run.label.target is None else getattr(reached, cost) if reached else math.inf
+            for run, reached in zip(self.runs, self._at_target, strict=True)
+        ]
+
+    @property
+    def soonest(self) -> float:
+        """Return the least that the median time to the target could be, given the versions that went unevaluated."""
+        times = (run.soonest_time_to_target for run in self.runs)
+        return statistics.median(math.inf if seconds is None else seconds for seconds in times)
+
+    def finals(self, metric: str | None) -> list[float | None]:
+        worst = math.inf if self.runs[0].lower_is_better else -math.inf
+        values = [(run.final(metric), run.scores_of(metric)) for run in self.runs]
+        return [worst if value is None and scores else value for value, scores in values]
+
+    def over_runs(self, measure: Callable[[History], float | None]) -> Range | None:
+        return range_of(map(measure, self.runs))
+
+    @cached_property
+    def _at_target(self) -> list[object]:
+        return [run.at_target for run in self.runs]
+
+    @property
+    def reached(self) -> int:
+        return sum(score is not None for score in self._at_target)
+
+    @property
+    def has_finished(self) -> bool:
+        return all(run.at_target or run.is_complete for run in self.runs)
+
+    @property
+    def outcomes(self) -> list[float | None]:
+        """Return what the runs are ranked by: the time to the target, or without one the final metric."""
+        return self.costs("seconds") if self.runs[0].label.target else self.finals(self.runs[0].metric)
+
+    @property
+    def outcome(self) -> Range | None:
+        return range_of(self.outcomes)
+
+    @property
+    def badness(self) -> float:
+        if not self.runs[0].label.target:
+            return self.final_badness
+        return math.inf if (outcome := self.outcome) is None else outcome.median
+
+    @property
+    def final_badness(self) -> float:
+        """This ranks runs without a target, and settles a tie in the time to one."""
+        if (final := range_of(self.finals(self.runs[0].metric))) is None:
+            return math.inf
+        return final.median if self.runs[0].lower_is_better else -final.median
+
+    def speedup_over(self, baseline: "Standing | None") -> tuple[float, bool] | None:
+        """Return the ratio of the median times, and whether it is only a lower bound, as the baseline missed."""
+        own, other = range_of(self.costs("seconds")), baseline and range_of(baseline.costs("seconds"))
+        if not (baseline and own and other and other.median and 0 < own.median < math.inf):
+            return None
+        if math.isfinite(other.median):
+            return other.median / own.median, False
+        at_least = (run.seconds if run.time_to_target is None else run.time_to_target for run in baseline.runs)
+        return statistics.median(at_least) / own.median, True
+
+
+def by_strategy(runs: Iterable[History]) -> list[Standing]:
+    groups: dict[str, list[History]] = {}
+    for run in runs:
+        groups.setdefault(run.label.strategy, []).append(run)
+    return [Standing(name, sorted(own, key=lambda run: run.seed or 0)) for name, own in groups.items()]
+
+
+class Row(NamedTuple):
     """A run, and the FedAvg run with the same task, target and seed."""
 
     run: History
@@ -26,8 +125,7 @@ class Row:
         return other / own if own and other else None
 
 
-@dataclass(frozen=True)
-class Ranking:
+class Ranking(NamedTuple):
     """The strategies, best first, unless `obstacle` says why they cannot be ranked."""
 
     standings: Sequence[Standing]
@@ -62,9 +160,7 @@ def rank(rows: Sequence[Row]) -> Ranking:
         _obstacle(standings) if is_one_task else "These runs differ in task, fleet or target, so they are not ranked."
     )
     if obstacle is None:
-        standings.sort(
-            key=lambda standing: (standing.badness, -standing.reached, standing.final_badness, standing.name)
-        )
+        standings.sort(key=lambda one: (one.badness, -one.reached, one.final_badness, one.name))
     baseline = next((standing for standing in standings if standing.name == _baseline_name(runs)), None)
     return Ranking(standings, baseline if is_one_task and _share_seeds(standings) else None, obstacle, is_one_task)
 
@@ -101,6 +197,9 @@ def _obstacle(standings: Sequence[Standing]) -> str | None:
     for standing in standings:
         if not all(run.scores_of(first.metric) for run in standing.runs):
             return f"{standing.name} did not measure {first.metric}, so the runs are not ranked."
+    directions = {run.lower_is_better for standing in standings for run in standing.runs}
+    if directions not in ({True}, {False}):
+        return f"The runs are not ranked. {ask_direction(first.metric)}"
     return None
 
 

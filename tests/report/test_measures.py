@@ -9,7 +9,7 @@ from fedext.fleet import Availability
 from fedext.report.charts import devices, progress, state
 from fedext.report.charts.timelines import Timelines, busy_share
 from fedext.runs.history import Activity, read_history
-from fedext.runs.speeds import Speeds, by_speed, slow_half_share
+from fedext.runs.nodes import Speeds, by_speed, slow_half_share
 from fedext.strategies import FedBuff, FedCompass
 from tests.helpers import client, descending, play
 from tests.report.runs import make_run, pair, repeats

@@ -3,30 +3,32 @@
 Margins are worked out from the labels, since Matplotlib's layout engines would draw every figure twice.
 """
 
+import atexit
 import io
 import math
+import shutil
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
+from fontTools import subset  # type: ignore[import-untyped]
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
+from matplotlib.font_manager import FontEntry, FontProperties, findfont, fontManager
 from matplotlib.lines import Line2D
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
 from fedext.core.target import is_accuracy
-from fedext.report.charts import fonts
 from fedext.runs.formats import printable
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking
-from fedext.store.files import replacing
 
 GREY, GRID = "#555c66", "#e8eaee"
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND_LINE = 3.4, 0.5, 0.2, 0.08, 0.37, 0.135  # inches
@@ -35,6 +37,8 @@ _FONT_SIZE, _MOST_LETTERS, _DPI = 7.0, 60, 300
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS, _DASHES = "osD^v<>pd", ("-", "--", "-.", ":")
 _BASELINE_COLOUR = "#7d848e"
+_FULL, _LEAN = "DejaVu Sans", "fedext Latin"
+_FALLBACKS = (_FULL, "Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "Microsoft YaHei")
 _STYLE: dict[str, Any] = {
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # IEEE and ACM refuse the default, Type 3
@@ -59,8 +63,7 @@ _STYLE: dict[str, Any] = {
 Looks = Mapping[str, Mapping[str, Any]]  # the keywords of `plot`, by strategy
 
 
-@dataclass(frozen=True)
-class Chart:
+class Chart(NamedTuple):
     """`name` is that of its files."""
 
     name: str
@@ -74,10 +77,30 @@ def styled() -> Iterator[None]:
     """Draw alike whatever the user's matplotlibrc says."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
-        style: Any = _STYLE | {"font.family": list(fonts.families())}
+        style: Any = _STYLE | {"font.family": list(_families())}
         matplotlib.rcParams.update(style)
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield
+
+
+@cache
+def _families() -> tuple[str, ...]:
+    """Matplotlib cuts down the whole font anew for each PDF, which takes as long as all the drawing.
+
+    So it gets a copy that is cut to Latin-1 once, and turns to the others only for letters beyond that.
+    """
+    folder = Path(tempfile.mkdtemp(prefix="fedext-font-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    options = subset.Options(layout_features=[], hinting=False, legacy_kern=True, glyph_names=True)
+    options.drop_tables += ["GSUB", "GPOS", "GDEF", "MATH", "FFTM"]
+    with subset.load_font(findfont(_FULL), options) as font:
+        cutter = subset.Subsetter(options)
+        cutter.populate(unicodes=[*range(0x20, 0x100), ord("…")])
+        cutter.subset(font)
+        font.save(folder / "latin.ttf")
+    installed = {entry.name for entry in fontManager.ttflist}
+    fontManager.ttflist.append(FontEntry(fname=str(folder / "latin.ttf"), name=_LEAN, size="scalable"))
+    return (_LEAN, *(name for name in _FALLBACKS if name in installed))
 
 
 def assign_looks(ranking: Ranking) -> Looks:
@@ -143,7 +166,7 @@ def percent(share: float) -> str:
     return f"{100 * share:.4g}%"
 
 
-def metric_ticks(metric: str, values: Sequence[float]) -> Callable[[float], str]:
+def metric_ticks(metric: str | None, values: Sequence[float]) -> Callable[[float], str]:
     return percent if is_accuracy(metric) and all(0 <= value <= 1 for value in values) else compact
 
 
@@ -193,13 +216,11 @@ def _widest(texts: Sequence[str]) -> float:
     return max((text_to_path.get_text_width_height_descent(text, font, False)[0] for text in texts), default=0) / 72
 
 
-def save(chart: Chart, folder: Path) -> str:
+def save(figure: Figure, stem: Path) -> str:
     """Write the PDF and the PNG, and return the SVG. None holds a date, so equal runs give equal files."""
-    with replacing(folder / f"{chart.name}.pdf") as scratch:
-        chart.figure.savefig(scratch, format="pdf", metadata={"CreationDate": None})
-    with replacing(folder / f"{chart.name}.png") as scratch:
-        chart.figure.savefig(scratch, format="png", dpi=_DPI, pil_kwargs={"compress_level": 3})
+    figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
+    figure.savefig(f"{stem}.png", dpi=_DPI, pil_kwargs={"compress_level": 3})
     text = io.StringIO()
-    with matplotlib.rc_context({"svg.hashsalt": chart.name}):
-        chart.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    with matplotlib.rc_context({"svg.hashsalt": stem.name}):
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return text.getvalue()[text.getvalue().index("<svg") :]

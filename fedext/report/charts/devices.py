@@ -12,21 +12,16 @@ from fedext.core.target import PERSONAL
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.runs.history import History
+from fedext.runs.nodes import MAX_BINS, Bin, Speeds, by_speed
 from fedext.runs.ranking import Ranking
-from fedext.runs.speeds import MAX_BINS, Bin, Speeds, by_speed
 
 SPEED_LABEL = "Device's time for a standard task (s)"
-
-
-def charts(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
-    yield from _participation(ranking, speeds, looks)
-    yield from _client_scores(ranking, speeds, looks)
 
 
 def shares_by_speed(runs: Sequence[History], speeds: Speeds) -> list[Bin]:
     """Return each device's updates in the model, as a multiple of an equal share."""
     return by_speed(
-        (seconds, run.tally.updates_of[node] * len(run.spans) / len(run.staleness))
+        (seconds, run.updates_of[node] * len(run.spans) / len(run.staleness))
         for run in runs
         if run.staleness
         for node, seconds in speeds.of(run).items()
@@ -42,7 +37,7 @@ def scores_by_speed(runs: Sequence[History], speeds: Speeds, metric: str) -> lis
     )
 
 
-def _participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
+def participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
     lines = {one.name: bins for one in ranking.standings if (bins := shares_by_speed(one.runs, speeds))}
     if not lines:
         return
@@ -59,7 +54,7 @@ def _participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[C
     yield Chart("participation", "Participation against device speed", caption, figure)
 
 
-def _client_scores(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
+def client_scores(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
     metric = (ranking.first.metric or "accuracy").removeprefix(PERSONAL)
     lines, styles = {}, {}
     for standing in ranking.standings:

@@ -8,13 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
-from fedext.core.target import is_lower_better
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.runs.formats import format_bytes
 from fedext.runs.history import History
-from fedext.runs.ranking import Ranking
-from fedext.runs.standings import Cost, spread_of
+from fedext.runs.ranking import Cost, Ranking, range_of
 
 _MOST_POINTS = 400
 _MOST_BANDS = 8  # more would hide the lines
@@ -51,7 +49,7 @@ def band(runs: Sequence[History], metric: str, cost: Cost) -> Band | None:
     if len(x) > _MOST_POINTS:  # thinned least at the start, where most happens
         x = x[np.unique(((len(x) - 1) * np.linspace(0, 1, _MOST_POINTS) ** 2).round().astype(int))]
     values = np.array([own_y[np.searchsorted(own_x, x, side="right") - 1] for own_x, own_y in curves])
-    values[np.isnan(values)] = np.inf if is_lower_better(metric) else -np.inf
+    values[np.isnan(values)] = np.inf if runs[0].lower_is_better else -np.inf
     parts = np.array([np.median(values, axis=0), values.min(axis=0), values.max(axis=0)])
     return Band(x, *np.where(np.isfinite(parts), parts, np.nan))
 
@@ -69,12 +67,12 @@ def _curves(ranking: Ranking, metric: str, cost: Cost, looks: Looks) -> Chart:
         if has_bands:
             axes.fill_between(own.x, own.low, own.high, step="post", color=look["color"], alpha=0.1, linewidth=0)
         axes.plot(own.x, own.median, drawstyle="steps-post", markevery=[-1], **look)
-        if target and (reached := spread_of(standing.costs(cost))) and math.isfinite(reached.median):
+        if target and (reached := range_of(standing.costs(cost))) and math.isfinite(reached.median):
             axes.plot(reached.median, target.level, markersize=6, zorder=3, **look)
             reached_at.append(reached.median)
     if target:
         axes.axhline(target.level, color=canvas.GREY, linestyle=":", linewidth=0.8)
-    is_zoomed = _fit_metric_axis(axes, metric, list(bands.values()), [target.level] if target else [])
+    is_zoomed = _fit_metric_axis(axes, ranking.first, list(bands.values()), [target.level] if target else [])
     soonest = min(reached_at, default=math.inf)
     if _fit_cost_axis(axes, cost, list(bands.values()), soonest):
         axes.set_xlabel(f"{x_label[cost]}, logarithmic")
@@ -93,13 +91,13 @@ def _curves(ranking: Ranking, metric: str, cost: Cost, looks: Looks) -> Chart:
     return Chart(f"metric-by-{what}", f"{canvas.capitalized(metric)} against {what}", captions[cost], figure)
 
 
-def _fit_metric_axis(axes: Axes, metric: str, bands: Sequence[Band], levels: list[float]) -> bool:
+def _fit_metric_axis(axes: Axes, run: History, bands: Sequence[Band], levels: list[float]) -> bool:
     """Say whether the axis was cut, as it is when the untrained model's score would squeeze the rest together."""
     values = [value for own in bands for value in own.median.tolist() if math.isfinite(value)] + levels
-    canvas.linear(axes.yaxis, canvas.metric_ticks(metric, values))
-    if not values:
+    canvas.linear(axes.yaxis, canvas.metric_ticks(run.metric, values))
+    if not values or run.lower_is_better is None:
         return False
-    if is_lower_better(metric):
+    if run.lower_is_better:
         if min(values) > 0 and max(values) > _WIDE_RATIO * min(values):
             canvas.logarithmic(axes.yaxis, min(values) / 1.3, min(max(values) * 1.3, min(values) * 1e6))
         return False
@@ -137,7 +135,7 @@ def _outcomes(ranking: Ranking, metric: str, looks: Looks) -> Iterator[Chart]:
     axes.grid(axis="x")
     for row, (name, values) in enumerate(outcomes.items()):
         own, colour = [value for value in values if math.isfinite(value)], looks[name]["color"]
-        if (spread := spread_of(values)) and math.isfinite(spread.median):
+        if (spread := range_of(values)) and math.isfinite(spread.median):
             if by_time:
                 axes.barh(row, spread.median, 0.62, color=colour, alpha=0.35 if ranking.has_repeats else 1, linewidth=0)
             if ranking.has_repeats:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.report.charts.devices import SPEED_LABEL
-from fedext.runs.history import History
-from fedext.runs.speeds import Speeds, by_speed
-from fedext.runs.tally import Noted
+from fedext.runs.history import History, Noted
+from fedext.runs.nodes import Speeds, by_speed
 
 _MOST_CHARTS, _MOST_POINTS, _HEIGHT = 4, 500, 1.15
 _LABELS = {
@@ -46,7 +45,7 @@ class Quantity(NamedTuple):
 
 
 def quantities(run: History) -> list[Quantity]:
-    notes, hidden = run.tally.task_notes | run.tally.version_notes, _NOT_SHOWN.get(run.settings["strategy"], set())
+    notes, hidden = run.task_notes | run.version_notes, _NOT_SHOWN.get(run.settings["strategy"], set())
     return [
         Quantity(key, own, len({(note.version, note.value) for note in own}) > len({note.version for note in own}))
         for key, own in notes.items()

@@ -1,18 +1,21 @@
-"""How slow each device is, as far as the logs show, and measurements summed up by that."""
+"""What the logs show of each node: how slow it is, and whether it is in trouble."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedext.core import keys
+from fedext.runs.formats import format_seconds
 from fedext.runs.history import Finished, History
 from fedext.runs.ranking import devices_of
 from fedext.runtime.work import passes_of
 
-MAX_BINS = 10
-_TASKS_LOOKED_AT = 50
+MAX_BINS, _MAX_ROWS, _TASKS_LOOKED_AT = 10, 30, 50
+_SLOW, _OVERDUE = 2.0, 3.0  # times the fleet's median, and times the node's own
+_WORST_FIRST = ("gone", "failing", "overdue", "slow", "ok")
 
 
 class Bin(NamedTuple):
@@ -32,9 +35,8 @@ class Speeds:
         found: dict[tuple[object, ...], dict[int, dict[bool, list[float]]]] = {}
         standards: dict[tuple[object, ...], Mapping[str, Any]] = {}
         for run in sorted(runs, key=lambda run: run.label.strategy):
-            config = keys.with_hyphens((run.settings.get("run_config") or {}) | (run.settings["train_config"] or {}))
-            steps = standards.setdefault(devices_of(run), config).get(keys.LOCAL_STEPS)
-            nodes, batch_size = found.setdefault(devices_of(run), {}), config.get(keys.BATCH_SIZE)
+            steps = standards.setdefault(devices_of(run), run.config).get(keys.LOCAL_STEPS)
+            nodes, batch_size = found.setdefault(devices_of(run), {}), run.config.get(keys.BATCH_SIZE)
             for node, tasks in run.finished.items():
                 for task in tasks[:_TASKS_LOOKED_AT]:
                     seconds = _as_standard(task, steps, batch_size or keys.DEFAULT_BATCH_SIZE)
@@ -78,7 +80,7 @@ def slow_half_share(run: History, speeds: Speeds) -> float | None:
     if not (run.staleness and known):
         return None
     seconds = np.array([_rounded(own) for own in known.values()])
-    updates = np.array([run.tally.updates_of[node] for node in known])
+    updates = np.array([run.updates_of[node] for node in known])
     middle = np.sort(seconds)[len(seconds) // 2]
     slower, level = seconds > middle, seconds == middle
     in_part = (len(seconds) / 2 - slower.sum()) * updates[level].mean()
@@ -88,3 +90,66 @@ def slow_half_share(run: History, speeds: Speeds) -> float | None:
 def _rounded(seconds: float) -> float:
     """Durations are differences of times, so equal devices differ in the last digits."""
     return float(f"{seconds:.6g}")
+
+
+class Health(NamedTuple):
+    """`lines` is a table, worst node first."""
+
+    heading: str
+    lines: list[dict[str, str]]
+
+
+def health(run: History) -> Health | None:
+    """A simulation that has ended has no nodes to worry about."""
+    if (run.is_simulated and run.has_ended) or not run.spans:
+        return None
+    usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
+    typical = statistics.median_low(usual.values()) if usual else None
+    # FedCompass and TimelyFL make tasks last alike, so a slow node shows only in its steps.
+    paces = {
+        node: [t.compute_seconds / t.steps for t in ts if t.compute_seconds and t.steps]
+        for node, ts in run.finished.items()
+    }
+    step = {node: statistics.median(own) for node, own in paces.items() if own}
+    slow = _outliers(usual) | _outliers(step)
+    states = {
+        node: _trouble(run, node, usual.get(node) or typical) or ("slow" if node in slow else "ok")
+        for node in run.nodes_in_order()
+    }
+    lines = [
+        {
+            "Node": run.name_of(node),
+            "State": states[node],
+            "Now": _doing(run, node),
+            "Usual task": format_seconds(usual[node]) if node in usual else "-",
+            "Step": format_seconds(step[node]) if node in step else "-",
+            "Replies": f"{len(run.finished.get(node, ())):,}",
+            "Errors": f"{run.lost[node]:,}",
+        }
+        for node in sorted(states, key=lambda node: _WORST_FIRST.index(states[node]))[:_MAX_ROWS]
+    ]
+    counts = Counter(states.values())
+    when = f"running for {format_seconds(run.seconds)}" if run.is_running else "at the end of its log"
+    heading = f"Nodes of {run.label.strategy}, {when}, version {run.versions}: "
+    return Health(heading + ", ".join(f"{counts[state]} {state}" for state in _WORST_FIRST if counts[state]), lines)
+
+
+def _outliers(seconds: dict[int, float]) -> set[int]:
+    limit = _SLOW * statistics.median_low(seconds.values()) if seconds else 0.0
+    return {node for node, own in seconds.items() if own >= limit}
+
+
+def _trouble(run: History, node: int, expected: float | None) -> str | None:
+    if node in run.gone_since:
+        return "gone"
+    if node in run.failing:
+        return "failing"
+    is_overdue = expected and run.seconds - run.working_since.get(node, run.seconds) > _OVERDUE * expected
+    return "overdue" if is_overdue else None
+
+
+def _doing(run: History, node: int) -> str:
+    for what, since in (("offline", run.gone_since), ("working", run.working_since)):
+        if node in since and not (what == "working" and node in run.failing):
+            return f"{what} for {format_seconds(run.seconds - since[node])}"
+    return run.failing.get(node, "idle")

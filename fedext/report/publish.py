@@ -1,0 +1,153 @@
+"""Puts a report's files into a folder, and replaces or removes only those that it wrote itself.
+
+A record in the folder has each file's checksum. While files change, it has both the old and the new, so whatever a kill
+leaves is known for ours. A file that was edited has become the user's.
+"""
+
+import hashlib
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from fedext.core.errors import RunError, SettingError
+from fedext.report import page, summary, table
+from fedext.runs.history import History
+from fedext.runs.ranking import Ranking, make_rows, rank
+from fedext.store.files import read_json, remove_scratch, replacing, write_json
+
+RECORD_FILE, FORMAT_VERSION = ".fedext-report.json", 1
+PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE = "report.html", "summary.csv", "per_client.csv"
+TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex", "report-figures"
+NEEDED_FILES = (PAGE_FILE, SUMMARY_FILE, TABLE_FILE, LATEX_FILE)
+# How the files of a report without a record begin. The first release wrote none.
+_UNRECORDED = {
+    PAGE_FILE: rb'<!doctype html>.{,999}<title>fedext report</title>.*<p class="brand">',
+    SUMMARY_FILE: rb"strategy,seed,time_to_target_s,speedup_over_fedavg,[\w,]*,chosen,tried\r",
+    TABLE_FILE: rb"strategy,runs,metric,target,reached,[\w,]*,chosen,tried\r",
+    LATEX_FILE: rb"% Needs \\usepackage\{booktabs\}\.\s+\\begin\{tabular\}\{@",
+    CLIENTS_FILE: rb"strategy,seed,node\b[^\n]*\r",
+    ".pdf": rb"%PDF.{,999}/MediaBox \[ 0 0 244\.8 ",
+    ".png": rb"\x89PNG.{12}\0\0\x03\xfc.{,99}Matplotlib",
+}
+_COPYING_SECONDS = 60  # the page was written last, so a file that is newer by more than this was edited
+
+
+def publish(runs: Sequence[History], out: Path) -> tuple[Ranking, list[str]]:
+    """Return the ranking, and the names of the figures or client scores that a user's own file kept out."""
+    refuse_foreign(out)
+    rows = make_rows(runs)
+    ranking = rank(rows)
+    with _draft() as draft:
+        summary.write_csv([summary.run_line(row) for row in rows], draft / SUMMARY_FILE)
+        if by_client := summary.client_lines(rows):
+            summary.write_csv(by_client, draft / CLIENTS_FILE)
+        summary.write_csv(table.numbers(ranking), draft / TABLE_FILE)
+        (draft / LATEX_FILE).write_text(table.latex(ranking), encoding="utf-8")
+        (draft / FIGURES_FOLDER).mkdir()
+        page.write_page(ranking, draft / PAGE_FILE, draft / FIGURES_FOLDER)
+        return ranking, _install(draft, out, runs)
+
+
+def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> Path:
+    """Write and return the page that lists a study's conditions. `rankings` is by their folders, below `out`."""
+    refuse_foreign(out, is_study=True)
+    with _draft() as draft:
+        pages = {folder.relative_to(out) / PAGE_FILE: ranking for folder, ranking in rankings.items()}
+        page.write_index(pages, draft / PAGE_FILE)
+        _install(draft, out, [run for ranking in rankings.values() for run in ranking.runs])
+    return out / PAGE_FILE
+
+
+def refuse_foreign(folder: Path, is_study: bool = False) -> None:
+    """Raise what publishing there would, and write nothing. The top of a study gets only a page."""
+    ours, figures = _ours(folder), folder / FIGURES_FOLDER
+    paths = [folder / name for name in ((PAGE_FILE,) if is_study else NEEDED_FILES) if name not in ours]
+    if found := list(filter(os.path.lexists, paths if is_study or figures.is_dir() else [*paths, figures])):
+        names, them = ", ".join(path.name for path in found), "them" if found[1:] else "it"
+        raise SettingError(
+            f"A report would replace {names} in {folder}, which you made or changed. Rename or remove {them} first."
+        )
+
+
+def is_report_of(runs: Iterable[History], folder: Path) -> bool:
+    return _record(folder).get("runs") == _sources(runs, folder)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Cannot write to {folder}: {error.strerror or error}. Mend that, and try again.") from error
+
+
+@contextmanager
+def _draft() -> Iterator[Path]:
+    with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory(prefix="fedext-report-") as folder:
+        yield Path(folder)
+
+
+def _install(draft: Path, out: Path, runs: Iterable[History]) -> list[str]:
+    with writing_to(out):
+        old, drafted = _ours(out), {path.relative_to(draft).as_posix(): path for path in _report_files(draft)}
+        kept = [name for name in drafted if name not in old and os.path.lexists(out / name)]
+        new = {name: [_checksum(path)] for name, path in drafted.items() if name not in kept}
+        record = {"format": FORMAT_VERSION, "runs": _sources(runs, out)}
+        out.mkdir(parents=True, exist_ok=True)
+        for name in (RECORD_FILE, *NEEDED_FILES, CLIENTS_FILE, f"{FIGURES_FOLDER}/*.p[dn][fg]"):
+            remove_scratch(out / name)
+        write_json(out / RECORD_FILE, record | {"files": old | {name: old.get(name, []) + new[name] for name in new}})
+        with ExitStack() as all_at_once:  # a disk that fills up leaves the earlier report whole
+            for name in new:
+                (out / name).parent.mkdir(exist_ok=True)
+                all_at_once.enter_context(replacing(out / name, durable=True)).write_bytes(drafted[name].read_bytes())
+        for name in old.keys() - new.keys():  # a figure of other runs must not find its way into a paper
+            (out / name).unlink()
+        write_json(out / RECORD_FILE, record | {"files": new})
+    return kept
+
+
+def _ours(folder: Path) -> dict[str, list[str]]:
+    """Return the checksum of each file that is still as fedext wrote it."""
+    paths = {path.relative_to(folder).as_posix(): path for path in _report_files(folder)}
+    if record := _record(folder):
+        known = record["files"]
+        return {name: [own] for name in known if name in paths and (own := _checksum(paths[name])) in known[name]}
+    text = paths[PAGE_FILE].read_bytes() if PAGE_FILE in paths else b""
+    figures = {name.decode() for name in re.findall(rb'<figure id="([\w-]+)">', text)}
+    latest = paths[PAGE_FILE].stat().st_mtime + _COPYING_SECONDS if text else float("inf")
+    return {
+        name: [_checksum(path)]
+        for name, path in paths.items()
+        if (name in _UNRECORDED or path.stem in figures)
+        and path.stat().st_mtime <= latest
+        and re.match(_UNRECORDED.get(name) or _UNRECORDED[path.suffix], path.read_bytes(), re.DOTALL)
+    }
+
+
+def _report_files(folder: Path) -> list[Path]:
+    figures = sorted(path for kind in ("pdf", "png") for path in folder.glob(f"{FIGURES_FOLDER}/*.{kind}"))
+    paths = [*(folder / name for name in (*NEEDED_FILES, CLIENTS_FILE)), *figures]
+    return [path for path in paths if path.is_file() and not path.is_symlink()]
+
+
+def _record(folder: Path) -> dict[str, Any]:
+    if not os.path.lexists(path := folder / RECORD_FILE):
+        return {}
+    try:
+        record = read_json(path, FORMAT_VERSION)
+        return record | {"files": {name: list(checksums) for name, checksums in record["files"].items()}}
+    except (SettingError, OSError, KeyError, TypeError, AttributeError):
+        raise SettingError(f"{path} is damaged or from a newer fedext. Remove it to write the report anew.") from None
+
+
+def _sources(runs: Iterable[History], out: Path) -> list[str]:
+    return sorted(os.path.relpath(run.folder.resolve(), out.resolve()) for run in runs)
+
+
+def _checksum(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
