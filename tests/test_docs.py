@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from docs import options
 from fedext import strategies
 from fedext.cli import main
 from fedext.strategies import EventStrategy
@@ -73,3 +74,9 @@ def test_every_complete_command_runs(line, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert main(arguments) == 0
+
+
+def test_the_table_of_options_is_the_one_that_their_declarations_give():
+    page = options.PAGE.read_text()
+    assert "`--lr RATE`" in page
+    assert options.with_table(page) == page, "run: make docs"

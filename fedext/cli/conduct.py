@@ -29,7 +29,7 @@ def conduct(spec: Spec, out: Path | None) -> None:
                     _refuse_taken(out / name)
                 comparison.examine(out / name)
                 refuse_foreign(out / name)
-            refuse_foreign(out)
+            refuse_foreign(out, is_study=True)
         out = output.make_folder(out)
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
         try:

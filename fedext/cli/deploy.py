@@ -66,7 +66,8 @@ def server(arguments: argparse.Namespace) -> None:
 
     bundle = ServerBundle.read(arguments.folder)
     out = arguments.out or bundle.folder / "run"
-    refuse_foreign(out)
+    if spec.app is None:  # an app may write what it likes there
+        refuse_foreign(out)
     try:
         Server(bundle, submission_of(spec, bundle, out), _say).run()
     except KeyboardInterrupt:

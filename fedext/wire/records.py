@@ -103,7 +103,7 @@ def metric_record(checked: Mapping[str, Any]) -> MetricRecord:
 
 def as_metrics(returned: Record) -> Record:
     """Accept from a user's function a dict with NumPy's or PyTorch's numbers in the place of a record."""
-    return cast(Record, checks.python_numbers(returned)) if type(returned) is dict else returned
+    return cast(Record, checks.python_numbers(returned)) if isinstance(returned, dict) else returned
 
 
 def content_of(named: dict[str, Any]) -> RecordDict:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedext.clients import TorchClient
 from fedext.clients.batches import Batches
-from fedext.strategies import FedBuff
+from fedext.strategies import FedBuff, FedOpt
 from fedext.wire.flower import server_identity
 from tests.helpers import arrays_of, play
 
@@ -208,3 +208,33 @@ def test_the_data_sets_must_match_the_fleet():
     app = TorchClient(small_net, [blobs()] * 3)
     with pytest.raises(RuntimeError, match="3 data sets for 2 nodes"):
         play(FedBuff(), [1, 1], app, app.initial_arrays(), {"lr": 0.1}, num_rounds=1)
+
+
+def _after_two_steps(config, **options):
+    data = [TensorDataset(torch.ones(1, 1), torch.zeros(1, 1))] * 2
+    app = TorchClient(lambda: nn.Linear(1, 1, bias=False), data, loss=nn.MSELoss(), **options)
+    config = {"lr": 0.1, "local-steps": 2} | config
+    return play(FedOpt(), [1, 1], app, {"weight": np.ones((1, 1), np.float32)}, config, num_rounds=1).arrays["weight"]
+
+
+@pytest.mark.parametrize("options", [{}, {"stack": False}, {"optimizer": torch.optim.SGD}], ids=str)
+@pytest.mark.parametrize(
+    ("config", "weight"),
+    # The gradient is 2 * w. With momentum, w goes to 0.8 and then by 0.1 * (0.5 * 2 + 1.6). Decay makes it 3 * w.
+    [({"momentum": 0.5}, 0.54), ({"weight-decay": 1.0}, 0.49), ({"weight_decay": 1}, 0.49)],
+    ids=str,
+)
+def test_a_requests_momentum_and_weight_decay_are_followed(config, weight, options):
+    assert _after_two_steps(config, **options) == pytest.approx(weight)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "words"),
+    [
+        ({"momentum": 0.5}, {"optimizer": torch.optim.Adam}, "sets momentum, which Adam lacks"),
+        ({"lr-schedule": "cosine:10"}, {}, "follows no lr-schedule"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused(config, options, words):
+    with pytest.raises(RuntimeError, match=words):
+        _after_two_steps(config, **options)

@@ -39,8 +39,10 @@ class Launch:
     run_config: Mapping[str, Any]
 
     def simulate(self, fleet: Fleet, seed: int, workers: int) -> TimedResult:
-        host = {"fleet": fleet, "seed": seed, "workers": workers, "run_config": self.run_config}
-        return simulate(self.strategy, self.client, **host | vars(self.settings))
+        settings = vars(self.settings)
+        return simulate(
+            self.strategy, self.client, fleet=fleet, seed=seed, workers=workers, run_config=self.run_config, **settings
+        )
 
     def start(self, grid: Grid) -> None:
         """Run on real nodes, which make the same client from their brief."""
