@@ -40,7 +40,7 @@ def error_line(error: Exception) -> str | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and go on with --resume."
     if isinstance(error, FedextError | OSError):
-        return cause_in(error) + where
+        return cause_in(error, longest=4000) + where
     advice = "For the whole traceback, set FEDEXT_TRACEBACK=1."
     return f"{type(error).__name__}: {cause_in(error)}{where}. {advice}" if where else None
 

@@ -12,8 +12,7 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.grids.jobs import is_virtual
 from fedext.grids.seeding import seeded
-from fedext.store.archive import reading_archive, write_archive
-from fedext.store.codec import Encoder
+from fedext.store.codec import Encoder, reading_archive, write_archive
 from fedext.store.files import remove_scratch
 from fedext.wire import flower, records
 

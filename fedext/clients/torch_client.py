@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from fedext.clients import weights
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.objective import Loss, classification_loss, score
-from fedext.clients.personal import personal_arrays
+from fedext.clients.parts import personal_arrays
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
 from fedext.clients.trainer import draw_seeds, idle_task, merged_config, run_task, unpacked, with_own

@@ -17,8 +17,7 @@ from torch.utils.data import DataLoader
 from fedext.clients import weights
 from fedext.clients.batches import Batch, map_tensors
 from fedext.clients.objective import Loss
-from fedext.clients.parts import Frozen, MeasuredEnds, Probe, Proximal, ScaledRate
-from fedext.clients.personal import Personal, personal_arrays
+from fedext.clients.parts import Frozen, MeasuredEnds, Personal, Probe, Proximal, ScaledRate, personal_arrays
 from fedext.clients.training import Part, Training, take_steps
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError

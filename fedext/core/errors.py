@@ -1,7 +1,5 @@
 """The errors that fedext raises on purpose. Each says what to change."""
 
-_LONGEST_CAUSE = 600
-
 
 class FedextError(Exception):
     """Base class of the errors below."""
@@ -15,9 +13,9 @@ class RunError(FedextError, RuntimeError):
     """A run cannot go on."""
 
 
-def cause_in(error: object) -> str:
+def cause_in(error: object, longest: int = 600) -> str:
     """Return an error's whole text as one line, without the traceback that may follow it."""
     message, _, traceback = str(error).partition("Traceback (most recent call last):")
-    line = " ".join((message.strip() or traceback).split())
-    half = _LONGEST_CAUSE // 2  # a wrapped error has its cause at the end
-    return line if len(line) <= _LONGEST_CAUSE else f"{line[:half]} ... {line[-half:]}"
+    line = " ".join(filter(None, map(str.strip, (message.strip() or traceback).splitlines())))
+    # A wrapped error has its cause at the end.
+    return line if len(line) <= longest else f"{line[: longest // 2]} ... {line[-longest // 2 :]}"

@@ -8,8 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, Layout
-from fedext.core.decisions import Drop, Send, Stop, Timer, Version
-from fedext.core.events import Task, Update
+from fedext.core.events import Drop, Send, Stop, Task, Timer, Update, Version
 from fedext.core.selection import NodeSet, Selector
 
 State = TypeVar("State")

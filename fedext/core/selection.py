@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from fedext.core.decisions import Send
 from fedext.core.errors import RunError
-from fedext.core.events import Update
+from fedext.core.events import Send, Update
 
 if TYPE_CHECKING:
     from fedext.core.machine import Run

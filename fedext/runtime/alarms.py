@@ -5,9 +5,8 @@ import math
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from fedext.core.decisions import Timer
 from fedext.core.errors import RunError
-from fedext.core.events import Task
+from fedext.core.events import Task, Timer
 from fedext.core.stored import Resumable
 from fedext.runtime.ledger import Fault
 

@@ -14,9 +14,8 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 
 from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, Tensor, narrow
-from fedext.core.decisions import Send, Version
 from fedext.core.errors import RunError
-from fedext.core.events import Receipt, Task, Update
+from fedext.core.events import Receipt, Send, Task, Update, Version
 from fedext.core.machine import Run
 from fedext.runtime.settings import SharedSettings
 from fedext.wire import records

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from random import Random
+from typing import Any
 
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
 
 from fedext.core.stored import Resumable
 from fedext.runtime.clock import ClockedGrid, Replied
 from fedext.runtime.exchange import BadReply, read_examples
 from fedext.runtime.progress import Progress
+from fedext.runtime.settings import RunSettings, Steered
 from fedext.wire import records
 from fedext.wire.flower import log, reason_of
 
@@ -24,18 +25,15 @@ class FederatedEvaluation(Resumable):
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: Steered[Any],
         grid: Grid,
         clock: ClockedGrid,
         progress: Progress,
-        config: ConfigRecord,
-        every: int | None,
+        settings: RunSettings,
         rng: Random,
     ) -> None:
-        self.rng = rng
-        self._strategy, self._grid, self._clock, self._progress = strategy, grid, clock, progress
-        self._config = config
-        self._every = every
+        self._strategy, self._grid, self._clock, self._progress, self.rng = strategy, grid, clock, progress, rng
+        self._config = records.detach_record(settings.evaluate_config or ConfigRecord())
         self._warned = False
         self._version = 0
         self._updates_then = self._asked = 0
@@ -44,10 +42,10 @@ class FederatedEvaluation(Resumable):
 
     def offer(self, concurrency: int) -> None:
         """Start on the newest version if it is due: by default, after a round's worth of updates."""
-        if self._every is None:
+        if (every := self._strategy.federated_evaluate_every) is None:
             due = self._progress.result.updates - self._updates_then >= max(concurrency, self._asked / _MOST_PER_UPDATE)
         else:
-            due = self._progress.version - self._version >= self._every
+            due = self._progress.version - self._version >= every
         if due and not self._awaited and self._progress.may_evaluate_on_nodes:
             self._start()
 

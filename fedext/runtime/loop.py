@@ -16,15 +16,13 @@ from typing import Any, TypeAlias, get_args
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
 
 from fedext.core import keys
 from fedext.core.arrays import Layout
-from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError
-from fedext.core.events import Task
-from fedext.core.machine import Machine, Run
+from fedext.core.events import Drop, Send, Stop, Task, Timer, Version
+from fedext.core.machine import Run
 from fedext.core.stored import Resumable
 from fedext.runtime import exchange
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
@@ -35,7 +33,7 @@ from fedext.runtime.ledger import Fault, Ledger, fault_of
 from fedext.runtime.pool import Backoff, Pool
 from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
-from fedext.runtime.settings import RunSettings, SharedSettings
+from fedext.runtime.settings import RunSettings, Steered
 from fedext.store.checkpoint import Checkpoints
 from fedext.wire import flower, legacy, records
 
@@ -47,50 +45,35 @@ _SAVED_OF_RUN = ("now", "version", "running", "seen", "online", "idle", "rng", "
 
 
 class Loop(Resumable):
-    """One run. `hooks`, `machine` and `shared` are three sides of the same strategy object."""
+    """One run."""
 
     _saved = (
         *("_ledger", "_pool", "_backoff", "_alarms", "evaluation"),
         *("_config", "_next_config", "_flights", "_given_up", "_has_dispatched"),
     )
 
-    def __init__(
-        self,
-        hooks: Strategy,
-        machine: Machine[Any],
-        shared: SharedSettings,
-        concurrency_for: Callable[[int], int],
-        grid: Grid,
-        clock: ClockedGrid,
-        settings: RunSettings,
-    ) -> None:
-        self._hooks, self._machine, self._shared = hooks, machine, shared
+    def __init__(self, strategy: Steered[Any], grid: Grid, clock: ClockedGrid, settings: RunSettings) -> None:
+        self._strategy = strategy
         self._grid, self._clock, self._settings = grid, clock, settings
         self._config = self._next_config = records.detach_record(settings.train_config or ConfigRecord())
         model = records.decode(settings.initial_arrays)
         self.run = Run(
             model=model,
-            layout=Layout.of(model, shared.statistics),
+            layout=Layout.of(model, strategy.statistics),
             rng=self._generator("train"),
-            concurrency_for=concurrency_for,
+            concurrency_for=strategy.concurrency_for,
             config=ChainMap(self._config, dict(clock.run_config)),
             last_version=settings.num_rounds,
             last_time=settings.max_seconds,
-            selector=shared.new_selector(),
+            selector=strategy.new_selector(),
         )
-        self._progress = Progress(hooks, clock, settings)
+        self._progress = Progress(strategy, clock, settings)
         self._ledger = Ledger(self._progress)
         self._pool = Pool(self.run, clock, self._progress, settings)
         self._alarms = Alarms()
         self._backoff = Backoff(self.run, self._pool, self._alarms, self._progress, is_real=is_real(clock))
         self.evaluation = FederatedEvaluation(
-            hooks,
-            grid,
-            clock,
-            self._progress,
-            records.detach_record(settings.evaluate_config or ConfigRecord()),
-            shared.federated_evaluate_every,
-            self._generator("evaluate"),
+            strategy, grid, clock, self._progress, settings, self._generator("evaluate")
         )
         self._planned: dict[int, Send] = {}
         self._flights: dict[str, Flight] = {}
@@ -101,10 +84,10 @@ class Loop(Resumable):
         self._has_dispatched = False
         self._checkpoints = None
         if folder := self._progress.folder:
-            of_seams = type(self.run.selection), type(shared.new_buffer())
+            of_seams = type(self.run.selection), type(strategy.new_buffer())
             classes = (Flight, TimedResult, *get_args(Alarm), *clock.saved_classes, *of_seams)
             first, gap = settings.initial_arrays, settings.checkpoint_seconds
-            self._checkpoints = Checkpoints(folder, self, classes, machine, first, gap)
+            self._checkpoints = Checkpoints(folder, self, classes, strategy, first, gap)
 
     def drive(self) -> TimedResult:
         # On real nodes no result hangs on the timeout, and it may prove too short.
@@ -125,7 +108,7 @@ class Loop(Resumable):
             # What follows is done only because the run ends here, so a longer one must not inherit it.
             self._save()
             if self._stop_reason == "max_seconds":
-                self._tell(lambda _: self._machine.on_end(self.run), [])
+                self._tell(lambda _: self._strategy.on_end(self.run), [])
                 self._is_over()
             self._ledger.finish()
             self.evaluation.finish(self._pool.patience)
@@ -137,14 +120,14 @@ class Loop(Resumable):
         """Ask the machine what to send now."""
         self.run.config = ChainMap(config, dict(self._clock.run_config))
         messages = []
-        for decision in self._machine.assign(self.run) or ():
+        for decision in self._strategy.assign(self.run) or ():
             match decision:
                 case Send():
                     prepared = self.run.selector.prepare(decision)
                     self._reserve(send := prepared.settled())
                     attachments = prepared.attachments
                     messages.append(
-                        exchange.make_request(send, attachments, server_round, arrays, config, self._shared)
+                        exchange.make_request(send, attachments, server_round, arrays, config, self._strategy)
                     )
                 case Timer(at) if at >= self.run.now:
                     self._alarms.set(at, decision)
@@ -168,7 +151,7 @@ class Loop(Resumable):
             raise RunError(f"A strategy must answer an event with a Version or None, not {type(version).__name__}.")
         self._version = version
         arrays = exchange.make_model(version, self.run, self._progress.result.arrays)
-        return arrays, exchange.make_metrics(version, self._shared)
+        return arrays, exchange.make_metrics(version, self._strategy)
 
     def snapshot(self) -> dict[str, Any]:
         own = {name: getattr(self.run, name) for name in _SAVED_OF_RUN}
@@ -189,14 +172,14 @@ class Loop(Resumable):
             self._checkpoints.save(self.run.version, self._progress.now, self._progress.result.arrays)
 
     def _begin(self) -> None:
-        self._pool.assemble(self._shared.nodes_needed)
+        self._pool.assemble(self._strategy.nodes_needed)
         self.run.now = self._progress.now
-        self._machine.state = self._machine.initial_state(self.run)
-        self._hooks.summary()
+        self._strategy.state = self._strategy.initial_state(self.run)
+        self._strategy.summary()
         self._progress.evaluate()
 
     def _resume(self) -> None:
-        self._hooks.summary()
+        self._strategy.summary()
         flower.log.info("Resuming at version %d, after %.6g s.", self.run.version, self._progress.now)
         if is_real(self._clock):  # a simulation goes on as if it had never stopped
             self._progress.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
@@ -215,7 +198,7 @@ class Loop(Resumable):
         # Every call starts from the config as the version began, so a decay applies once per version.
         self._next_config = records.detach_record(self._config)
         arrays = self._progress.result.arrays
-        requests = list(self._hooks.configure_train(run.version + 1, arrays, self._next_config, self._grid))
+        requests = list(self._strategy.configure_train(run.version + 1, arrays, self._next_config, self._grid))
         flights = [self._open(request) for request in requests]
         for message_id, flight in zip(self._clock.push_messages(requests), flights, strict=True):
             self._flights[message_id] = flight
@@ -239,7 +222,7 @@ class Loop(Resumable):
         if node not in self._planned:  # a subclass added it
             self._reserve(Send(node=node))
         send = self._planned.pop(node)
-        return Flight.of(self._ledger.open(request, self.run.version, send.note), send, request, self._shared)
+        return Flight.of(self._ledger.open(request, self.run.version, send.note), send, request, self._strategy)
 
     def _set_time_limit(self, message_id: str, flight: Flight) -> None:
         limits = {Fault.DEADLINE: flight.send.time_limit, Fault.TIMEOUT: self._settings.timeout}
@@ -280,9 +263,9 @@ class Loop(Resumable):
     def _ring(self, alarm: Alarm) -> None:
         match alarm:
             case Timer(key=key):
-                self._tell(lambda _: self._machine.on_timer(self.run, key), [])
+                self._tell(lambda _: self._strategy.on_timer(self.run, key), [])
             case Unsent(task):
-                self._tell(lambda _: self._machine.on_failure(self.run, task), [])
+                self._tell(lambda _: self._strategy.on_failure(self.run, task), [])
             case TimeLimit():
                 self._give_up(alarm)
             case Retry(node):
@@ -324,21 +307,21 @@ class Loop(Resumable):
                 raise RunError("A NumPyClient takes one list of arrays, so it cannot get this strategy's attachments.")
             return self._fail(flight.task, fault_of(reply), flower.reason_of(reply), size)
         try:
-            update = exchange.read_update(flight, reply.content, arrived - queued, self.run, self._shared)
+            update = exchange.read_update(flight, reply.content, arrived - queued, self.run, self._strategy)
         except BadReply as problem:
             return self._fail(flight.task, Fault.REJECTED, f"its reply was rejected, as {problem}", size)
         if update is None:
             self._ledger.arrive(flight.task, reply, size, has_examples=False)
             self._ledger.drop(flight.task, "its node has no examples")
             self._pool.rest_empty(flight.task.node)
-            return self._machine.on_failure(self.run, flight.task)
-        update, excess_norm = update.clipped(limit) if (limit := self._shared.max_update_norm) else (update, 0.0)
+            return self._strategy.on_failure(self.run, flight.task)
+        update, excess_norm = update.clipped(limit) if (limit := self._strategy.max_update_norm) else (update, 0.0)
         self._ledger.arrive(flight.task, reply, size, bool(update.arrays), queued=queued, clipped_from=excess_norm)
         if update.arrays:  # a node that cannot train may still answer probes
             self._backoff.succeeded(update.node)
         self._pool.has_examples(update.node)
         self.run.selector.observe(self.run, update)
-        decision = self._machine.on_update(self.run, update)
+        decision = self._strategy.on_update(self.run, update)
         if isinstance(decision, Drop):
             self._ledger.drop(flight.task, decision.reason)
             return None
@@ -348,11 +331,11 @@ class Loop(Resumable):
         self._ledger.fail(task, fault, detail, size)
         if fault in (Fault.ERROR, Fault.REJECTED):
             self._backoff.failed(task.node, self.run.now - task.sent_at)
-        return self._machine.on_failure(self.run, task)
+        return self._strategy.on_failure(self.run, task)
 
     def _tell(self, reaction: Reaction, replies: list[Message]) -> None:
         self._reaction, self._version = reaction, None
-        arrays, metrics = self._hooks.aggregate_train(self.run.version + 1, replies)
+        arrays, metrics = self._strategy.aggregate_train(self.run.version + 1, replies)
         if self._reaction is not None:  # a subclass returned without calling super()
             arrays, metrics = self.react([])
         self._publish(arrays, metrics)

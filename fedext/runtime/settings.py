@@ -7,11 +7,12 @@ from os import PathLike
 from typing import Any, ClassVar, Self, TypeAlias
 
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.serverapp.strategy import Strategy
 
 from fedext.core import checks, keys
 from fedext.core.buffer import Aggregator, Buffer
 from fedext.core.errors import SettingError
-from fedext.core.machine import Run
+from fedext.core.machine import Machine, Run, State
 from fedext.core.selection import ByFunction, Selector
 from fedext.core.target import Target
 
@@ -141,3 +142,11 @@ class SharedSettings:
     @property
     def nodes_needed(self) -> int:
         return max(1, self.min_available_nodes, self.min_train_nodes)
+
+
+class Steered(SharedSettings, Machine[State], Strategy):
+    """A strategy as the loop knows it: its settings, its state machine, and Flower's hooks."""
+
+    def concurrency_for(self, online: int) -> int:
+        """Return how many nodes train at once when this many are online."""
+        return self.concurrency or max(1, int(online * self.fraction_train), self.min_train_nodes)

@@ -13,8 +13,7 @@ from fedext.core.events import Update
 from fedext.core.machine import Machine
 from fedext.core.optimizers import Moments
 from fedext.core.stored import Resumable, differences
-from fedext.store.archive import reading_archive, write_archive
-from fedext.store.codec import Encoder, NotPlain, classes_within
+from fedext.store.codec import Encoder, NotPlain, classes_within, reading_archive, write_archive
 from fedext.store.folder import CHECKPOINT_FILE, RunFolder, writing_to
 from fedext.wire.flower import log
 

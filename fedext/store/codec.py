@@ -1,4 +1,4 @@
-"""Plain data to JSON and a set of byte strings, and back.
+"""Plain data in a zip file, as state.json and the byte strings that it refers to.
 
 Unlike a pickle, what is read can name no code. It can only fill in the dataclasses that the reader lists, and their
 constructors are not called. JSON's own values stand for themselves, and anything else is {kind: contents}.
@@ -6,12 +6,16 @@ constructors are not called. JSON's own values stand for themselves, and anythin
 
 import dataclasses
 import io
+import json
 import math
+import zipfile
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from enum import Enum
+from functools import cache
 from hashlib import sha256
+from pathlib import Path
 from random import Random
 from typing import Any, get_args, get_type_hints
 
@@ -19,10 +23,13 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRecord, RecordDict
 
 from fedext.core.arrays import Tensor
+from fedext.core.errors import FedextError, SettingError
 from fedext.core.selection import NodeSet
 from fedext.core.stored import former_values
+from fedext.store.files import refuse_newer, replacing
 from fedext.wire import flower, records
 
+_INDEX = "state.json"
 _COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (tuple, set, frozenset, NodeSet)}
 _MAPPINGS: dict[str, Any] = {
     kind.__name__: kind for kind in (dict, OrderedDict, Counter, ArrayRecord, ConfigRecord, MetricRecord, RecordDict)
@@ -178,3 +185,37 @@ class Decoder:
         for name, value in values.items():
             object.__setattr__(instance, name, value)
         return instance
+
+
+def write_archive(path: Path, document: Mapping[str, Any], encoder: Encoder) -> None:
+    """`document` is JSON with a `format`, and may hold what `encoder` has returned."""
+    with replacing(path, durable=True) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(document, allow_nan=False, separators=(",", ":")))
+        for digest, data in encoder.blobs.items():
+            archive.writestr(zipfile.ZipInfo(digest), data)
+
+
+class Archive:
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        # Nothing is written compressed, and so no small file can unpack to a huge one.
+        if any(member.compress_type != zipfile.ZIP_STORED for member in file.infolist()):
+            raise ValueError("it has been packed again")
+        self.document: dict[str, Any] = json.loads(file.read(_INDEX))
+        self._blob = cache(file.read)
+
+    def decode(self, key: str, classes: Mapping[str, type]) -> Any:
+        return Decoder(self._blob, classes).decode(self.document[key])
+
+
+@contextmanager
+def reading_archive(path: Path, format_version: int, advice: str) -> Iterator[Archive]:
+    """Any error in the block is put down to the file. Zip's checksums find damage to the bytes."""
+    try:
+        with zipfile.ZipFile(path) as file:
+            archive = Archive(file)
+            refuse_newer(path, archive.document["format"], format_version)
+            yield archive
+    except (FedextError, MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        raise SettingError(f"{path} is damaged ({type(error).__name__}: {error}). {advice}") from error

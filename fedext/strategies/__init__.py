@@ -4,8 +4,7 @@ Importing this package imports neither PyTorch nor Ray.
 """
 
 from fedext.core.buffer import Aggregator, Buffer
-from fedext.core.decisions import Drop, Send, Stop, Timer, Version
-from fedext.core.events import Task, Update
+from fedext.core.events import Drop, Send, Stop, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Adagrad, Adam, Momentum, Yogi
 from fedext.core.selection import Selector

@@ -16,9 +16,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import cast
 
 from fedext.core import checks, keys
-from fedext.core.decisions import Send, Version
 from fedext.core.errors import SettingError
-from fedext.core.events import Update
+from fedext.core.events import Send, Update, Version
 from fedext.core.machine import Run
 from fedext.core.speed import Speed
 from fedext.strategies.synchronous import RoundState, RoundStrategy

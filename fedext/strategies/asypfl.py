@@ -23,8 +23,7 @@ from flwr.serverapp import Grid
 
 from fedext.core import checks, keys, optimizers
 from fedext.core.buffer import Buffer
-from fedext.core.decisions import Drop, Send, Timer, Version
-from fedext.core.events import Task, Update
+from fedext.core.events import Drop, Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
 from fedext.core.speed import Speed

@@ -9,23 +9,22 @@ from typing import ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
 
 from fedext.core import checks, keys
 from fedext.core.errors import RunError, SettingError
-from fedext.core.machine import Machine, State
+from fedext.core.machine import State
 from fedext.core.target import Target
 from fedext.runtime.clock import ClockedGrid
 from fedext.runtime.loop import Loop
 from fedext.runtime.realtime.wall_clock import WallClock
 from fedext.runtime.result import TimedResult
-from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings, SharedSettings
+from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings, Steered
 from fedext.wire import flower, records
 from fedext.wire.flower import log
 
 
 @dataclass(eq=False, kw_only=True)
-class EventStrategy(SharedSettings, Machine[State], Strategy):
+class EventStrategy(Steered[State]):
     """A Flower strategy that reacts to each event instead of waiting for rounds.
 
     An algorithm is a dataclass that derives from this one and writes `initial_state`, `on_update` and whichever
@@ -133,7 +132,7 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
         # Twice the timeout, so that a reply made in time is not lost before it is pulled.
         ttl = 2 * timeout if timeout and math.isfinite(timeout) else None
         clock = grid if isinstance(grid, ClockedGrid) else WallClock(grid, ttl)
-        self._loop = Loop(self, self, self, self.concurrency_for, grid, clock, settings)
+        self._loop = Loop(self, grid, clock, settings)
         try:
             with flower.server_identity():
                 return self._loop.drive()
@@ -179,10 +178,6 @@ class EventStrategy(SharedSettings, Machine[State], Strategy):
             log.info("\t├── Arrays: %d", len(run.model))
             log.info("\t├── Averaged as statistics: %s", _some(run.layout.statistics))
             log.info("\t└── Taken from the latest reply: %s", _some(run.layout.carried))
-
-    def concurrency_for(self, online: int) -> int:
-        """Return how many nodes train at once when this many are online."""
-        return self.concurrency or max(1, int(online * self.fraction_train), self.min_train_nodes)
 
     @property
     def _running_loop(self) -> Loop:

@@ -21,9 +21,8 @@ from typing import Literal
 
 from fedext.core import checks, optimizers, staleness
 from fedext.core.buffer import Buffer
-from fedext.core.decisions import Send, Timer, Version
 from fedext.core.errors import SettingError
-from fedext.core.events import Task, Update
+from fedext.core.events import Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
 from fedext.core.speed import Speed

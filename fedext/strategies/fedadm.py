@@ -22,9 +22,8 @@ from typing import Any
 
 from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, norm, widen
-from fedext.core.decisions import Send, Stop, Version
 from fedext.core.errors import SettingError
-from fedext.core.events import Update
+from fedext.core.events import Send, Stop, Update, Version
 from fedext.core.machine import Run
 from fedext.strategies.fedadm_budget import (
     MEASURING_STEPS,

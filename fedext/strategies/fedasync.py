@@ -15,8 +15,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from fedext.core import checks, keys, staleness
 from fedext.core.arrays import widen
-from fedext.core.decisions import Drop, Send, Version
-from fedext.core.events import Update
+from fedext.core.events import Drop, Send, Update, Version
 from fedext.core.machine import Run
 from fedext.core.staleness import StalenessWeight
 from fedext.strategies.base import EventStrategy

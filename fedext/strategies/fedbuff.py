@@ -18,9 +18,8 @@ from typing import Literal
 
 from fedext.core import checks, optimizers, staleness
 from fedext.core.buffer import Buffer
-from fedext.core.decisions import Drop, Send, Version
 from fedext.core.errors import SettingError
-from fedext.core.events import Update
+from fedext.core.events import Drop, Send, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, Momentum, ServerOptimizer
 from fedext.core.staleness import StalenessWeight

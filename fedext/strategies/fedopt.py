@@ -13,8 +13,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
 from fedext.core import checks, keys
-from fedext.core.decisions import Send
-from fedext.core.events import Update
+from fedext.core.events import Send, Update
 from fedext.core.machine import Run
 from fedext.core.optimizers import ServerOptimizer
 from fedext.core.speed import FLOOR_TOLERANCE

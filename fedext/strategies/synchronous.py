@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 
 from fedext.core import optimizers
 from fedext.core.buffer import Buffer
-from fedext.core.decisions import Drop, Send, Stop, Version
-from fedext.core.events import Task, Update
+from fedext.core.events import Drop, Send, Stop, Task, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
 from fedext.strategies.base import EventStrategy

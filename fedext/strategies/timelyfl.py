@@ -18,9 +18,8 @@ from numbers import Integral
 from typing import Literal
 
 from fedext.core import checks, keys, optimizers
-from fedext.core.decisions import Drop, Send, Timer, Version
 from fedext.core.errors import SettingError
-from fedext.core.events import Task, Update
+from fedext.core.events import Drop, Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Momentum, ServerOptimizer
 from fedext.core.speed import FLOOR_TOLERANCE, Speed

@@ -10,8 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from fedext.core import keys
-from fedext.core.decisions import Send
-from fedext.core.events import Task
+from fedext.core.events import Send, Task
 from fedext.fleet import Fleet
 from fedext.runtime.work import PLACES, Work, WorkMeter, next_occasion, place_among_ties
 

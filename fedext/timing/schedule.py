@@ -10,9 +10,8 @@ from typing import Any
 
 from fedext.core import checks, keys
 from fedext.core.arrays import Arrays
-from fedext.core.decisions import Drop, Send, Stop, Timer, Version
 from fedext.core.errors import RunError, SettingError
-from fedext.core.events import Receipt, Task, Update
+from fedext.core.events import Drop, Receipt, Send, Stop, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.selection import NodeSet
 from fedext.strategies import EventStrategy

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedext.clients import TorchClient
-from fedext.clients.personal import personal_step
+from fedext.clients.parts import personal_step
 from fedext.strategies import AsyPFL, FedADM, TimelyFL
 from tests.clients.test_torch_client import DEVICES, ask, assert_same, blobs, reference, small_net
 from tests.helpers import arrays_of, play

@@ -37,7 +37,7 @@ GROWTH = [
     (
         "experiment/setup/recipe.py",
         '            arguments["loss"] = loss\n',
-        '        if options.smoothing: arguments["loss"] = torch.nn.CrossEntropyLoss(label_smoothing=options.smoothing)\n',
+        '        if s := options.smoothing: arguments["loss"] = torch.nn.CrossEntropyLoss(label_smoothing=s)\n',
     ),
 ]
 RUNNER = """

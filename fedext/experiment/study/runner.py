@@ -93,11 +93,11 @@ class Comparison:
 
     def examine(self, out: Path) -> None:
         """Find whatever in `out` stands in the way, and write nothing."""
+        for name, trial in product(self._spec.strategies, self._trials):
+            earlier.refuse_run_folder(self._folder(out, name, trial.seed), self._spec.resume)
         if self._spec.resume:
             earlier.refuse_other_task(self.first, out)
             earlier.keep_outages([*self._trials, *self._tuning_trials], out)
-        for name, trial in product(self._spec.strategies, self._trials):
-            earlier.refuse_run_folder(self._folder(out, name, trial.seed), self._spec.resume)
         earlier.refuse_other_encoding(out, self.first.encoding)
         if self.is_tuned and not (out / SCORES_FILE).exists():  # a sweep of ours writes that first
             for path in filter(Path.exists, (out / TUNING_FILE, out / BEST_FILE)):
@@ -141,7 +141,9 @@ class Comparison:
             if not holds_experiment(out / BEST_FILE, best := self._settled(chosen)):
                 with earlier.keeping_the_old(out / BEST_FILE) as path:
                     write_experiment(best, path)
-        drive([self._chain(position, chosen, out) for position in range(len(self._trials))])
+        # Seeds that have begun go first: if a checkpoint refuses the settings, nothing new has been written yet.
+        is_new = [not self._folder(out, chosen[0].name, trial.seed).exists() for trial in self._trials]
+        drive([self._chain(position, chosen, out) for position in sorted(range(len(is_new)), key=is_new.__getitem__)])
 
     def _chain(self, position: int, chosen: Sequence[Candidate], out: Path) -> Chain:
         """Give each strategy the same simulated time: with a number of rounds, the time that the first one took."""
