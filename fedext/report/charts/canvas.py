@@ -22,6 +22,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontEntry, FontProperties, findfont, fontManager
 from matplotlib.lines import Line2D
+from matplotlib.markers import TICKDOWN, TICKLEFT
 from matplotlib.textpath import text_to_path
 from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
 
@@ -32,7 +33,7 @@ from fedext.runs.ranking import Ranking
 
 GREY, GRID = "#555c66", "#e8eaee"
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM, _LEGEND_LINE = 3.4, 0.5, 0.2, 0.08, 0.37, 0.135  # inches
-_FONT_SIZE, _MOST_LETTERS, _DPI = 7.0, 60, 300
+_FONT_SIZE, _TICK, _MOST_LETTERS, _DPI = 7.0, 2.5, 60, 300
 # Okabe and Ito's colours, which stay apart under colour blindness. Markers and dashes tell them apart in grey.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _MARKERS, _DASHES = "osD^v<>pd", ("-", "--", "-.", ":")
@@ -50,14 +51,10 @@ _STYLE: dict[str, Any] = {
     "axes.linewidth": 0.6,
     "axes.axisbelow": True,
     "axes.titley": 1.0,  # or each drawing would measure the axes to place a title that is not there
-    "grid.color": GRID,
-    "grid.linewidth": 0.5,
     "lines.linewidth": 1.0,
     "lines.markersize": 4.2,
     "lines.markeredgewidth": 0.4,
     "lines.markeredgecolor": "white",
-    **{f"{axis}tick.{key}": value for axis in "xy" for key, value in (("color", GREY), ("major.width", 0.6))},
-    **{f"{axis}tick.major.{key}": 2.5 for axis in "xy" for key in ("size", "pad")},
 }
 
 Looks = Mapping[str, Mapping[str, Any]]  # the keywords of `plot`, by strategy
@@ -137,7 +134,7 @@ def new_axes(
     axes.yaxis.set_label_coords(0.02 / _WIDTH, (bottom + height / 2) / total, transform=figure.transFigure)
     linear(axes.xaxis)
     if rows:
-        axes.set_yticks(range(len(rows)), rows, color="black")
+        name_ticks(axes.yaxis, range(len(rows)), rows)
         axes.set_ylim(len(rows) - 0.4, -0.6)
         axes.tick_params(axis="y", length=0)
     else:
@@ -149,6 +146,11 @@ def new_axes(
         spacing: dict[str, Any] = {"handlelength": 2, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
         figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False, borderaxespad=0, **spacing)
     return figure, axes
+
+
+def name_ticks(axis: Axis, ticks: Sequence[float], names: Sequence[str]) -> None:
+    axis.set_major_locator(FixedLocator(ticks))
+    axis.set_major_formatter(lambda value, _: names[ticks.index(value)])
 
 
 def rows_height(rows: int) -> float:
@@ -183,9 +185,8 @@ def logarithmic(axis: Axis, low: float, high: float, show: Callable[[float], str
     has_room = last - first < (2.2 if len(show(10.0 ** math.floor(last))) < 5 else 1.6)
     factors = (1, 2, 5) if has_room else (1, 3) if last - first < 3 else (1,)
     powers = range(math.floor(first), math.floor(last) + 1, 1 + int(last - first) // 6)
-    axis.set_major_locator(FixedLocator([factor * 10.0**power for power in powers for factor in factors]))
-    axis.set_minor_locator(NullLocator())
-    axis.set_major_formatter(lambda value, _: show(value))
+    ticks = [factor * 10.0**power for power in powers for factor in factors]
+    name_ticks(axis, ticks, list(map(show, ticks)))
 
 
 def speed_axis(axes: Axes, seconds: Sequence[float]) -> None:
@@ -216,8 +217,31 @@ def _widest(texts: Sequence[str]) -> float:
     return max((text_to_path.get_text_width_height_descent(text, font, False)[0] for text in texts), default=0) / 72
 
 
+def _freeze(axis: Axis, axes: Axes) -> None:
+    """Put plain lines and texts in its place. An axis works out and measures five artists a tick, for each format."""
+    is_x, look = axis is axes.xaxis, axis.get_tick_params()
+    low, high = sorted(axis.get_view_interval())
+    ticks = [at for at in axis.get_majorticklocs() if low - 1e-10 * (high - low) <= at <= high + 1e-10 * (high - low)]
+    along, order = (axes.get_xaxis_transform(), 1) if is_x else (axes.get_yaxis_transform(), -1)
+    lines: dict[str, Any] = {"transform": along, "zorder": axis.zorder}
+    if look["gridOn"]:
+        grid = ([at for at in ticks for _ in range(3)], [0, 1, math.nan] * len(ticks))[::order]
+        axes.add_artist(Line2D(*grid, color=GRID, linewidth=0.5, **lines))
+    if length := look.get("length", _TICK):
+        marks = (ticks, [0] * len(ticks))[::order]
+        mark = TICKDOWN if is_x else TICKLEFT
+        axes.add_artist(Line2D(*marks, ls="", marker=mark, ms=length, mew=0.6, mec=GREY, clip_on=False, **lines))
+    beside, va, ha = (axes.get_xaxis_text1_transform if is_x else axes.get_yaxis_text1_transform)(length + _TICK)
+    for at, text in zip(ticks, axis.get_major_formatter().format_ticks(ticks), strict=True):
+        axes.text(*(at, 0)[::order], text, transform=beside, va=va, ha=ha, color=GREY if length else "black")
+    axis.set_visible(False)
+    axes.figure.add_artist(axis.label)
+
+
 def save(figure: Figure, stem: Path) -> str:
     """Write the PDF and the PNG, and return the SVG. None holds a date, so equal runs give equal files."""
+    for axis in (figure.axes[0].xaxis, figure.axes[0].yaxis):
+        _freeze(axis, figure.axes[0])
     figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
     figure.savefig(f"{stem}.png", dpi=_DPI, pil_kwargs={"compress_level": 3})
     text = io.StringIO()

@@ -106,8 +106,7 @@ def staleness(ranking: Ranking, looks: Looks) -> Iterator[Chart]:
         axes.set_xscale("symlog", linthresh=1, linscale=0.4)
         factors = (1, 3) if most < 1000 else (1,)
         ticks = [0, *(factor * 10**power for power in range(int(math.log10(most)) + 1) for factor in factors)]
-        axes.set_xticks(ticks, list(map(canvas.compact, ticks)))
-        axes.set_xticks([], minor=True)
+        canvas.name_ticks(axes.xaxis, ticks, list(map(canvas.compact, ticks)))
         axes.set_xlim(-0.3, 1.2 * most)
     else:
         canvas.linear(axes.xaxis, whole=True)

@@ -38,7 +38,7 @@ class Timelines:
             name, rows = run.label.strategy, len(self.nodes)
             if run.is_simulated and rows > 1:  # its nodes' numbers say nothing, and are slow to draw
                 figure, axes = canvas.new_axes(canvas.time_label(run), "", max(0.5, 0.07 * rows), ["fast", "slow"])
-                axes.set_yticks([0, rows - 1], ["fast", "slow"])
+                canvas.name_ticks(axes.yaxis, [0, rows - 1], ["fast", "slow"])
                 axes.set_ylim(rows - 0.4, -0.6)
             else:
                 names = [run.names.get(node, str(node)[-6:]) for node in self.nodes]
