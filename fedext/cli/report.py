@@ -1,7 +1,7 @@
 """`fedext report`."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -34,21 +34,23 @@ def report(arguments: argparse.Namespace) -> None:
 
     if arguments.metric and arguments.target is None:
         raise SettingError("--metric needs --target.")
-    first = arguments.folders[0]
-    studies = {
-        folder: found for folder in arguments.folders if (found := find_comparisons(folder)) not in ([], [folder])
-    }
-    if not studies:
-        runs = _read(arguments.folders, arguments)
-        output.publish(runs, _choose_out(arguments, {Path(): runs}))
+    folders, first, out = arguments.folders, arguments.folders[0], arguments.out
+    study = next((folder for folder in folders if find_comparisons(folder) not in ([], [folder])), None)
+    conditions = find_comparisons(study) if study else []
+    if study and len(folders) > 1:
+        raise SettingError(f"{study} is a study. Give it alone or name one of its conditions, such as {conditions[0]}.")
+    by_condition = {folder.relative_to(first): _read([folder], arguments) for folder in conditions}
+    everything = [run for runs in by_condition.values() for run in runs] or _read(folders, arguments)
+    if len(folders) == 1 and (out is None or out.resolve() == first.resolve()):
+        out = first  # its own report is made from these same runs, so nothing is lost by writing it again
+    else:
+        for condition, runs in {Path(): everything, **by_condition}.items():
+            if out and not publish.is_report_of(runs, out / condition):  # as after a kill of this same command
+                output.refuse_taken(out / condition)
+        out = output.make_folder(out)
+    if not study:
+        output.publish(everything, out)
         return
-    if len(arguments.folders) > 1:
-        study, conditions = next(iter(studies.items()))
-        raise SettingError(
-            f"{study} is a study. Give it alone, or name one of its conditions, such as {conditions[0]}."
-        )
-    by_condition = {folder.relative_to(first): _read([folder], arguments) for folder in studies[first]}
-    out = _choose_out(arguments, by_condition)
     publish.refuse_foreign(out, is_study=True)
     for condition in by_condition:
         publish.refuse_foreign(out / condition)
@@ -80,18 +82,3 @@ def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["Histo
             target = run.label.target and Target.best_of(run.label.target.metric, [run.label.target.level], better)
             run.label = replace(run.label, target=target, metric=run.metric, better=better)
     return runs
-
-
-def _choose_out(arguments: argparse.Namespace, by_folder: Mapping[Path, Sequence["History"]]) -> Path:
-    from fedext.cli import output
-    from fedext.report.publish import is_report_of
-
-    first: Path = arguments.folders[0]
-    out = arguments.out
-    if len(arguments.folders) == 1 and (out is None or out.resolve() == first.resolve()):
-        return first  # its own report is made from these same runs, so nothing is lost by writing it again
-    everything = {Path(): [run for runs in by_folder.values() for run in runs]}
-    for folder, runs in {**everything, **by_folder}.items():
-        if out and not is_report_of(runs, out / folder):  # as it is if this same command was killed
-            output.refuse_taken(out / folder)
-    return output.make_folder(out)

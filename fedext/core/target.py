@@ -8,6 +8,7 @@ from fedext.core import checks
 from fedext.core.errors import SettingError
 
 PERSONAL = "personal-"  # before the name of a metric of the nodes' own models
+ASK_DIRECTION = "The name {} does not tell which values are better. Add --better lower or --better higher."
 # Whole words, in a name that has been cut into them.
 _FAULT = r"(?!gloss|floss|terror)[a-z]*(loss(es)?|errors?)|err"
 _LOWER = (
@@ -15,9 +16,9 @@ _LOWER = (
     r"|r?msl?e|mae|s?mape|mase|wer|cer|eer|fpr|fnr|false (positive|negative)|divergence|hausdorff|regret|bpc"
 )
 _HIGHER = (
-    r"[a-z]*accuracy|acc|f ?(1|beta|score|measure)|(roc|pr)?auc|auroc|auprc|m?ap|precision|recall|sensitivity|tpr"
-    r"|specificity|r ?(2|squared)|dice|m?iou|jaccard|bleu|rouge|meteor|mcc|kappa|psnr|ssim|n?dcg|mrr|reward"
-    r"|(?<!negative log )likelihood|exact match|pearson|spearman"
+    r"[a-z]*accuracy|acc|f ?(1(?!\d)|beta|score|measure)|(roc|pr)?auc|auroc|auprc|m?ap|precision|recall|tpr"
+    r"|specificity|r ?(2(?!\d)|squared)|dice|m?iou|jaccard|bleu|rouge|meteor|mcc|kappa|psnr|ssim|n?dcg|mrr|reward"
+    r"|(?<!negative log )likelihood|exact match|sensitivity|pearson|spearman"
 )
 _TWISTS = r"neg|minus|inv(erse)?|free|drop|gap|reduction|improvement|change|delta|diff|std|sd|var(iance)?"
 
@@ -42,10 +43,6 @@ def is_lower_better(metric: str) -> bool:
     return bool(lower_is_better(metric))
 
 
-def ask_direction(metric: str | None) -> str:
-    return f"The name {metric} does not tell which values are better. Add --better lower or --better higher."
-
-
 def main_metric(names: Collection[str]) -> str | None:
     """Pick the metric to show: an accuracy, or else a loss, or else the first."""
     return min(names, key=lambda name: (not is_accuracy(name), "loss" not in name), default=None)
@@ -68,7 +65,7 @@ class Target:
     def best_of(cls, metric: str, values: Iterable[float], better: str | None = None) -> "Target":
         """Aim for the best of these values. `better` is "lower" or "higher", and needed unless the name tells."""
         if (is_lower := lower_is_better(metric, better)) is None:
-            raise SettingError(ask_direction(metric))
+            raise SettingError(ASK_DIRECTION.format(metric))
         return cls(metric, at_most=min(values)) if is_lower else cls(metric, at_least=max(values))
 
     @property

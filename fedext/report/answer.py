@@ -1,7 +1,6 @@
 """The outcome of a comparison in words."""
 
 import math
-from collections.abc import Sequence
 
 from fedext.core.target import Target
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
@@ -14,15 +13,14 @@ def headline(ranking: Ranking) -> str:
     """Say in a sentence which strategy was best, and by how much."""
     if ranking.obstacle:
         return ranking.obstacle
-    target = ranking.first.label.target
-    return _first_to(target, ranking) if target else _best_at_the_end(ranking)
+    names = listed([one.name for one in ranking.standings if one.badness == ranking.standings[0].badness])
+    target, of_seeds = ranking.first.label.target, " (median of the runs)" if ranking.has_repeats else ""
+    return _first_to(target, ranking, names, of_seeds) if target else _best_at_the_end(ranking, names, of_seeds)
 
 
 def caveat(ranking: Ranking) -> str:
     """Say how far the runs bear the headline out."""
-    if ranking.obstacle:
-        return broken_nodes(ranking)
-    doubts = (broken_nodes, _too_easy, _over_seeds, _between_evaluations)
+    doubts = (broken_nodes,) if ranking.obstacle else (broken_nodes, _too_easy, _over_seeds, _between_evaluations)
     return " ".join(filter(None, (doubt(ranking) for doubt in doubts)))
 
 
@@ -44,18 +42,18 @@ def _too_easy(ranking: Ranking) -> str:
 
 
 def _over_seeds(ranking: Ranking) -> str:
-    best, *others = ranking.standings
+    (best, *others), target = ranking.standings, ranking.first.label.target
     if math.isinf(best.badness):
-        return _nearest_miss(ranking) if ranking.first.label.target else ""
+        return _nearest_miss(target, ranking) if target else ""
     if not ranking.has_repeats:
         return "Each strategy ran once, so the order may be luck. Repeat with other seeds." if others else ""
     if all(len({str(run.curves) for run in standing.runs}) == 1 for standing in ranking.standings):
         return "The seeds changed nothing, so these are copies of one run."
     own, runs = best.outcome, len(best.runs)
     assert own is not None
-    misses = runs - best.reached if ranking.first.label.target else 0
+    misses = runs - best.reached if target else 0
     text = f"{best.name} missed the target in {misses} of {runs} runs. " if misses else ""
-    if close := [other.name for other in others if other.outcome and other.outcome.overlaps(own)]:
+    if close := [one.name for one in others if (its := one.outcome) and its.low <= own.high and own.low <= its.high]:
         whose = f"{'those' if len(close) > 1 else 'that'} of {listed(close)}"
         return f"{text}The range of {best.name} overlaps {whose}, so these runs do not settle which is best."
     return f"{text}The worst of its {runs} runs beat every run of every other strategy." if others else text.strip()
@@ -80,22 +78,14 @@ def tuning_notes(ranking: Ranking) -> list[str]:
     return [*notes, f"Not tuned: {', '.join(untuned)}."] if notes and untuned else notes
 
 
-def _winners(standings: Sequence[Standing]) -> list[Standing]:
-    return [standing for standing in standings if standing.badness == standings[0].badness]
-
-
-def _of_seeds(ranking: Ranking) -> str:
-    return " (median of the runs)" if ranking.has_repeats else ""
-
-
-def _first_to(target: Target, ranking: Ranking) -> str:
-    winners, baseline, of_seeds = _winners(ranking.standings), ranking.baseline, _of_seeds(ranking)
-    best, goal = winners[0].badness, f"{format_metric(target.metric, target.level)} {target.metric}"
+def _first_to(target: Target, ranking: Ranking, names: str, of_seeds: str) -> str:
+    best, baseline = ranking.standings[0].badness, ranking.baseline
+    goal = f"{format_metric(target.metric, target.level)} {target.metric}"
     if math.isinf(best):
         return f"The target of {goal} was missed{of_seeds}."
     clock = "simulated" if ranking.first.is_simulated else "real"
     first = " first," if len(ranking.standings) > 1 else ""
-    text = f"{listed([one.name for one in winners])} reached {goal}{first} after {format_seconds(best)} of {clock} time"
+    text = f"{names} reached {goal}{first} after {format_seconds(best)} of {clock} time"
     if baseline and math.isinf(baseline.badness):
         misses = f" in {len(baseline.runs) - baseline.reached} of {len(baseline.runs)} runs" if of_seeds else ""
         return f"{text}{of_seeds}, and FedAvg missed it{misses}."
@@ -104,26 +94,24 @@ def _first_to(target: Target, ranking: Ranking) -> str:
     return f"{text}{of_seeds}."
 
 
-def _best_at_the_end(ranking: Ranking) -> str:
-    winners, baseline, metric = _winners(ranking.standings), ranking.baseline, ranking.first.metric or ""
-    if math.isinf(winners[0].badness):
-        return f"No strategy ended with a finite {metric}{_of_seeds(ranking)}."
+def _best_at_the_end(ranking: Ranking, names: str, of_seeds: str) -> str:
+    best, baseline, metric = ranking.standings[0], ranking.baseline, ranking.first.metric or ""
+    if math.isinf(best.badness):
+        return f"No strategy ended with a finite {metric}{of_seeds}."
 
     def final(standing: Standing) -> str:
         return format_metric(metric, standing.outcome.median if standing.outcome else None)
 
-    names, extreme = listed([one.name for one in winners]), "lowest" if ranking.first.lower_is_better else "highest"
+    extreme = "lowest" if ranking.first.lower_is_better else "highest"
     if len(ranking.standings) == 1:
-        return f"{names} ended with {final(winners[0])} {metric}{_of_seeds(ranking)}."
-    text = f"{names} ended with the {extreme} {metric}, {final(winners[0])}"
-    if baseline and baseline.badness > winners[0].badness:
+        return f"{names} ended with {final(best)} {metric}{of_seeds}."
+    text = f"{names} ended with the {extreme} {metric}, {final(best)}"
+    if baseline and baseline.badness > best.badness:
         text += ", and FedAvg diverged" if math.isinf(baseline.badness) else f", against {final(baseline)} for FedAvg"
-    return f"{text}{_of_seeds(ranking)}."
+    return f"{text}{of_seeds}."
 
 
-def _nearest_miss(ranking: Ranking) -> str:
-    target = ranking.first.label.target
-    assert target is not None
+def _nearest_miss(target: Target, ranking: Ranking) -> str:
     ends = {
         standing.name: final.median
         for standing in ranking.standings

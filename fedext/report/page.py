@@ -24,19 +24,20 @@ _TEMPLATES = Environment(
 
 def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
     """Write the page, and its figures as files into an empty folder. Only this loads Matplotlib, and draws."""
-    from fedext.report.charts import canvas, devices, progress, state
-    from fedext.report.charts.timelines import ACTIVITY_COLOURS, Timelines
+    from fedext.report.charts import canvas, devices, inside, progress
 
     def saved(charts: Iterable[canvas.Chart]) -> list[tuple[str, canvas.Chart, str]]:
         named = ((_free_name(chart.name, figures), chart) for chart in charts)
         return [(name, chart, canvas.save(chart.figure, figures / name)) for name, chart in named]
 
-    first, runs = ranking.first, ranking.runs
-    looks, speeds = canvas.assign_looks(ranking), Speeds(runs)
+    first, runs, looks, speeds = ranking.first, ranking.runs, canvas.assign_looks(ranking), Speeds(ranking.runs)
     # One seed's runs share their devices, so their timelines can be read side by side.
     same_devices = [run for run in runs if devices_of(run) == devices_of(first) and alike(run, first)]
     shown = list({run.label.strategy: run for run in reversed(same_devices)}.values())[::-1]
-    timelines = Timelines(shown, speeds.of(first))
+    which = f"{first.folder.name} and the runs on the same task and devices"
+    if ranking.is_one_task and first.seed is not None:
+        which = f"the runs with seed {first.seed}"
+    timelines = inside.Timelines(shown, speeds.of(first))
     with canvas.styled():
         charts = {
             "progress": saved(progress.charts(ranking, looks)),
@@ -44,7 +45,7 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
             "scores": saved(devices.client_scores(ranking, speeds, looks)),
             "staleness": saved(devices.staleness(ranking, looks)),
             "timelines": saved(timelines.charts(looks)),
-            "state": saved(state.charts(shown, speeds, looks)),
+            "state": saved(inside.state_charts(shown, speeds, looks)),
         }
     _render(
         "page.html.jinja",
@@ -58,12 +59,12 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
         figures=figures.name,
         inclusion=[_inclusion(standing, speeds) for standing in ranking.standings],
         unevaluated=[one.name for one in ranking.standings if not any(run.by_node for run in one.runs)],
-        activity_colours={activity.value: colour for activity, colour in ACTIVITY_COLOURS.items()},
+        activity_colours={activity.value: colour for activity, colour in inside.ACTIVITY_COLOURS.items()},
         timelines=timelines,
         cut_at=format_seconds(timelines.seconds),
-        which_runs=_which_runs(ranking) if len(shown) < len(runs) else "",
-        constants=state.constants(shown),
-        runs=[(run.folder.name, _outcome(run), _settings_text(run)) for run in runs],
+        which_runs=f"These are {which}." if len(shown) < len(runs) else "",
+        constants=inside.constants(shown),
+        runs=list(map(_details, runs)),
     )
 
 
@@ -95,35 +96,24 @@ def _free_name(wanted: str, folder: Path) -> str:
     return name
 
 
-def _which_runs(ranking: Ranking) -> str:
-    if ranking.is_one_task and ranking.first.seed is not None:
-        return f"These are the runs with seed {ranking.first.seed}."
-    return f"These are {ranking.first.folder.name} and the runs on the same task and devices."
-
-
 def _inclusion(standing: Standing, speeds: Speeds) -> dict[str, table.Cell]:
-    def unheard(run: History) -> int:
-        return len(run.spans.keys() - run.updates_of.keys())
-
+    unheard = standing.over_runs(lambda run: len(run.spans.keys() - run.updates_of.keys()))
     slow_share = standing.over_runs(lambda run: slow_half_share(run, speeds))
     return {
         "Strategy": table.Cell(standing.name),
         "Updates from the slower half": table.cell(slow_share, lambda share: f"{share:.0%}"),
-        "Devices with no update": table.cell(standing.over_runs(unheard), format_count),
+        "Devices with no update": table.cell(unheard, format_count),
         "Tasks lost": table.cell(standing.over_runs(lambda run: run.failures + run.dropped), format_count),
     }
 
 
-def _outcome(run: History) -> str:
+def _details(run: History) -> tuple[str, str, str]:
     reached, final = run.time_to_target, run.final(run.metric)
     parts = (
         run.label.target and ("target not reached" if reached is None else f"target after {format_seconds(reached)}"),
         final is not None and f"final {run.metric} {format_metric(run.metric, final)}",
         f"{run.versions:,} versions in {format_seconds(run.seconds)}",
     )
-    return ", ".join(part for part in parts if isinstance(part, str))
-
-
-def _settings_text(run: History) -> str:
-    settings: dict[str, Any] = {"task": run.label.task, **run.settings, "libraries": run.libraries}
-    return "\n".join(f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
+    settings = {"task": run.label.task, **run.settings, "libraries": run.libraries}
+    lines = (f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
+    return run.folder.name, ", ".join(part for part in parts if isinstance(part, str)), "\n".join(lines)

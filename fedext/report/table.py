@@ -145,17 +145,8 @@ def latex(ranking: Ranking) -> str:
             ranges = ("--".join(map(escape, cell.range or ())) for cell in line.values())
             rows.append(_row([text and rf"{{\scriptsize {text}}}" for text in ranges]) + "[2pt]")
     footer = (rf"\multicolumn{{{columns}}}{{@{{}}l@{{}}}}{{\scriptsize {escape(note)}}}" for note in notes(ranking))
-    return "\n".join(
-        (
-            r"% Needs \usepackage{booktabs}.",
-            rf"\begin{{tabular}}{{@{{}}l{'r' * (columns - 1)}@{{}}}}",
-            r"\toprule",
-            *rows,
-            r"\bottomrule",
-            *(_row([note]) for note in footer),
-            "\\end{tabular}\n",
-        )
-    )
+    head = (r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{@{{}}l{'r' * (columns - 1)}@{{}}}}", r"\toprule")
+    return "\n".join((*head, *rows, r"\bottomrule", *(_row([note]) for note in footer), "\\end{tabular}\n"))
 
 
 def _row(texts: list[str]) -> str:

@@ -61,8 +61,7 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
 
 def _row(run: History, node: int, meter: WorkMeter) -> dict[str, Any]:
     tasks, config = run.finished[node], run.config
-    work = [_work(task, meter, config) for task in tasks]
-    compute = [task.computing for task in tasks]
+    work, compute = [_work(task, meter, config) for task in tasks], [task.computing for task in tasks]
     fixed, per_step = _fit(work, compute)
     residues = [seconds - fixed for seconds in compute]
     overheads = [task.seconds - residue for task, residue in zip(tasks, residues, strict=True)]

@@ -99,7 +99,6 @@ class History:
     gone_since: dict[int, float] = field(default_factory=dict)
     working_since: dict[int, float] = field(default_factory=dict)
     versions: int = 0
-    aggregations: int = 0
     failures: int = 0
     dropped: int = 0
     bytes_down: int = 0
@@ -141,9 +140,7 @@ class History:
 
     @property
     def metric(self) -> str | None:
-        if self.label.target:
-            return self.label.target.metric
-        return self.label.metric or main_metric(self._metrics())
+        return self.label.target.metric if self.label.target else self.label.metric or main_metric(self._metrics())
 
     @property
     def lower_is_better(self) -> bool | None:
@@ -168,9 +165,8 @@ class History:
 
     @property
     def at_target(self) -> Evaluation | None:
-        if (target := self.label.target) is None:
-            return None
-        return next((score for score in self.scores_of(target.metric) if target.is_met(score.value)), None)
+        target = self.label.target
+        return next((one for one in self.scores_of(self.metric) if target.is_met(one.value)), None) if target else None
 
     @property
     def time_to_target(self) -> float | None:
@@ -189,9 +185,14 @@ class History:
         return scores[-1].value if scores and not math.isnan(scores[-1].value) else None
 
     @property
+    def spent(self) -> tuple[float, int, int]:
+        """Return the seconds, updates and bytes so far."""
+        return self.seconds, len(self.staleness), self.bytes_down + self.bytes_up
+
+    @property
     def participation(self) -> float | None:
         """Return the share of the versions that hold a node's update, as a mean over the nodes."""
-        chances = self.aggregations * len(self.spans)
+        chances = (len(self.spent_by_version) - 1) * len(self.spans)
         return self.versions_with.total() / chances if chances else None
 
 
@@ -205,7 +206,7 @@ def read_history(folder: Path) -> History:
             reader.read(event)
         if not history.has_ended and is_locked(folder / EVENTS_FILE):
             history.stop_reason = "running"
-            if history.settings["clock"] == "real":  # the log says nothing while the run waits
+            if not history.is_simulated:  # the log says nothing while the run waits
                 history.seconds += max(0.0, time.time() - (folder / EVENTS_FILE).stat().st_mtime)
         reader.finish()
     except OSError as error:
@@ -238,14 +239,10 @@ class _Reader:
                 spans.append(Span(time, time, Activity.WORKING))
                 if not (note := event.get("note", {})).get("probe"):
                     _keep_numbers(history.task_notes, {"steps": event["steps"]} | note, event)
-            case "arrival":
+            case "arrival" | "failure" | "reject" | "late" as kind:
                 history.bytes_up += event["bytes"]
-                self._change(event["task"], end=time)
-                self._note_end(event)
-            case "failure" | "reject" | "late":
-                history.bytes_up += event["bytes"]
-                history.failures += event["kind"] != "late"
-                self._change(event["task"], end=time, activity=Activity.WASTED)
+                history.failures += kind in ("failure", "reject")
+                self._change(event["task"], end=time, **{} if kind == "arrival" else {"activity": Activity.WASTED})
                 self._note_end(event)
             case "drop":
                 history.dropped += 1
@@ -253,13 +250,12 @@ class _Reader:
             case "aggregate":
                 history.versions = event["version"]
                 history.staleness += event["staleness"]
-                history.aggregations += 1
                 history.updates_of.update(event["nodes"])
                 history.versions_with.update(set(event["nodes"]))
                 note = event.get("note", {})
                 size = {} if note.get("group") is None else {"group_size": event["nodes"]}
                 _keep_numbers(history.version_notes, note | size, event)
-                history.spent_by_version[event["version"]] = self._spent()
+                history.spent_by_version[event["version"]] = history.spent
             case "evaluate":
                 self._extend(history.scores, event)
             case "federated_evaluate":
@@ -298,13 +294,9 @@ class _Reader:
             if event.get("reason") != "offline":
                 history.failing[node] = event.get("detail", "no reply came")
 
-    def _spent(self) -> tuple[float, int, int]:
-        history = self._history
-        return history.seconds, len(history.staleness), history.bytes_down + history.bytes_up
-
     def _extend(self, scores: dict[str, list[Evaluation]], event: Mapping[str, Any]) -> None:
         version = event["version"]
-        cost = self._history.spent_by_version.get(version) or self._spent()
+        cost = self._history.spent_by_version.get(version) or self._history.spent
         for name, value in (event["metrics"] or {}).items():
             if not isinstance(value, list):
                 scores.setdefault(name, []).append(Evaluation(*cost, version, math.nan if value is None else value))

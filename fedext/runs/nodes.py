@@ -106,11 +106,10 @@ def health(run: History) -> Health | None:
     usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
     typical = statistics.median_low(usual.values()) if usual else None
     # FedCompass and TimelyFL make tasks last alike, so a slow node shows only in its steps.
-    paces = {
-        node: [t.compute_seconds / t.steps for t in ts if t.compute_seconds and t.steps]
-        for node, ts in run.finished.items()
-    }
-    step = {node: statistics.median(own) for node, own in paces.items() if own}
+    step = {}
+    for node, tasks in run.finished.items():
+        if paces := [task.compute_seconds / task.steps for task in tasks if task.compute_seconds and task.steps]:
+            step[node] = statistics.median(paces)
     slow = _outliers(usual) | _outliers(step)
     states = {
         node: _trouble(run, node, usual.get(node) or typical) or ("slow" if node in slow else "ok")

@@ -10,7 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fedext.core.target import ask_direction
+from fedext.core.target import ASK_DIRECTION
 from fedext.runs.history import History
 
 _BASELINE = "fedavg"
@@ -23,9 +23,6 @@ class Range(NamedTuple):
     median: float
     low: float
     high: float
-
-    def overlaps(self, other: "Range") -> bool:
-        return self.low <= other.high and other.low <= self.high
 
 
 def range_of(values: Iterable[float | None]) -> Range | None:
@@ -42,10 +39,7 @@ class Standing:
 
     def costs(self, cost: Cost) -> list[float | None]:
         """Return what each run took to reach its target."""
-        return [
-            None if run.label.target is None else getattr(reached, cost) if reached else math.inf
-            for run, reached in zip(self.runs, self._at_target, strict=True)
-        ]
+        return [getattr(run.at_target, cost, math.inf) if run.label.target else None for run in self.runs]
 
     @property
     def soonest(self) -> float:
@@ -62,12 +56,8 @@ class Standing:
         return range_of(map(measure, self.runs))
 
     @cached_property
-    def _at_target(self) -> list[object]:
-        return [run.at_target for run in self.runs]
-
-    @property
     def reached(self) -> int:
-        return sum(score is not None for score in self._at_target)
+        return sum(run.at_target is not None for run in self.runs)
 
     @property
     def has_finished(self) -> bool:
@@ -78,15 +68,13 @@ class Standing:
         """Return what the runs are ranked by: the time to the target, or without one the final metric."""
         return self.costs("seconds") if self.runs[0].label.target else self.finals(self.runs[0].metric)
 
-    @property
+    @cached_property
     def outcome(self) -> Range | None:
         return range_of(self.outcomes)
 
     @property
     def badness(self) -> float:
-        if not self.runs[0].label.target:
-            return self.final_badness
-        return math.inf if (outcome := self.outcome) is None else outcome.median
+        return self.outcome.median if self.runs[0].label.target and self.outcome else self.final_badness
 
     @property
     def final_badness(self) -> float:
@@ -114,15 +102,10 @@ def by_strategy(runs: Iterable[History]) -> list[Standing]:
 
 
 class Row(NamedTuple):
-    """A run, and the FedAvg run with the same task, target and seed."""
+    """A run, and its speed-up over the FedAvg run with the same task, target and seed."""
 
     run: History
-    baseline: History | None
-
-    @property
-    def speedup(self) -> float | None:
-        own, other = self.run.time_to_target, self.baseline and self.baseline.time_to_target
-        return other / own if own and other else None
+    speedup: float | None
 
 
 class Ranking(NamedTuple):
@@ -147,19 +130,19 @@ class Ranking(NamedTuple):
 
 
 def make_rows(runs: Sequence[History]) -> list[Row]:
-    runs = _named_apart(runs)
+    runs, rows = _named_apart(runs), []
     name = _baseline_name(runs)
-    baselines = [run for run in runs if run.label.strategy == name]
-    return [Row(run, next((b for b in baselines if b.seed == run.seed and alike(b, run)), None)) for run in runs]
+    for run in runs:
+        times = (b.time_to_target for b in runs if b.label.strategy == name and b.seed == run.seed and alike(b, run))
+        own, other = run.time_to_target, next(times, None)
+        rows.append(Row(run, other / own if own and other else None))
+    return rows
 
 
 def rank(rows: Sequence[Row]) -> Ranking:
     runs = [row.run for row in rows]
     standings, is_one_task = by_strategy(runs), all(alike(*pair) for pair in combinations(runs, 2))
-    obstacle = (
-        _obstacle(standings) if is_one_task else "These runs differ in task, fleet or target, so they are not ranked."
-    )
-    if obstacle is None:
+    if (obstacle := _obstacle(standings, is_one_task)) is None:
         standings.sort(key=lambda one: (one.badness, -one.reached, one.final_badness, one.name))
     baseline = next((standing for standing in standings if standing.name == _baseline_name(runs)), None)
     return Ranking(standings, baseline if is_one_task and _share_seeds(standings) else None, obstacle, is_one_task)
@@ -173,8 +156,7 @@ def fastest(rows: Sequence[Row]) -> History | None:
 
 def alike(one: History, other: History) -> bool:
     """Say whether two runs had the same task and goal and, with the same seed, the same devices."""
-    same_devices = devices_of(one) == devices_of(other) or one.seed != other.seed
-    return same_devices and _goal(one) == _goal(other)
+    return (devices_of(one) == devices_of(other) or one.seed != other.seed) and _goal(one) == _goal(other)
 
 
 def devices_of(run: History) -> tuple[object, ...]:
@@ -186,8 +168,10 @@ def _goal(run: History) -> tuple[object, ...]:
     return run.label.task, run.label.target or run.label.metric
 
 
-def _obstacle(standings: Sequence[Standing]) -> str | None:
+def _obstacle(standings: Sequence[Standing], is_one_task: bool) -> str | None:
     first = standings[0].runs[0]
+    if not is_one_task:
+        return "These runs differ in task, fleet or target, so they are not ranked."
     if not (first.label.target or first.label.metric):
         return "No target was set, so the runs are not ranked."
     if not all(standing.has_finished for standing in standings):
@@ -197,9 +181,8 @@ def _obstacle(standings: Sequence[Standing]) -> str | None:
     for standing in standings:
         if not all(run.scores_of(first.metric) for run in standing.runs):
             return f"{standing.name} did not measure {first.metric}, so the runs are not ranked."
-    directions = {run.lower_is_better for standing in standings for run in standing.runs}
-    if directions not in ({True}, {False}):
-        return f"The runs are not ranked. {ask_direction(first.metric)}"
+    if {run.lower_is_better for standing in standings for run in standing.runs} not in ({True}, {False}):
+        return f"The runs are not ranked. {ASK_DIRECTION.format(first.metric)}"
     return None
 
 

@@ -1,5 +1,6 @@
 """A simulated run stands in for a real one, since its devices are known."""
 
+import errno
 import math
 
 import pytest
@@ -92,3 +93,20 @@ def test_a_slow_node_shows_even_if_its_tasks_are_cut_to_fit(tmp_path):
     assert [(line["State"], line["Usual task"], line["Step"]) for line in seen[:2]] == [
         *(("slow", "2 s", "1 s"), ("ok", "2 s", "0.1 s"))
     ]
+
+
+def test_a_fleet_file_is_written_whole_or_not_at_all(tmp_path, monkeypatch, capsys):
+    def fill_the_disk(path, rows):
+        path.write_text("name,")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    play(FedBuff(), [1], num_rounds=1, out=tmp_path)
+    before = set(tmp_path.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr("fedext.fleet.fleet_file.write_fleet", fill_the_disk)
+        assert main(["calibrate", str(tmp_path)]) == 1
+    assert f"Cannot write to {tmp_path}: No space left on device." in capsys.readouterr().err
+    assert set(tmp_path.iterdir()) == before
+    (tmp_path / "link.csv").symlink_to("nowhere")
+    assert main(["calibrate", str(tmp_path), "--out", str(tmp_path / "link.csv")]) == 2
+    assert main(["calibrate", str(tmp_path)]) == 0

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from flwr.app import MetricRecord
 
-from fedext import Fleet
+from fedext import Fleet, Target
 from fedext.cli import main
 from fedext.runs.history import read_history
 from fedext.strategies import FedBuff
-from tests.helpers import play
+from tests.helpers import client, play
 from tests.report.runs import Page, make_run, pair, read_csv
 
 SAMPLES = Path(__file__).parents[1] / "data" / "format-1"
@@ -81,3 +81,31 @@ def test_a_study_is_not_mixed_with_other_runs(study, tmp_path, capsys):
     assert main(["report", str(study), str(tmp_path / "other"), "--out", str(tmp_path / "out")]) == 2
     assert f"name one of its conditions, such as {study / 'clients=2'}." in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("labelled", "options", "code", "text"),
+    [
+        ({"metric": "score"}, "", 0, "The runs are not ranked. The name score does not tell"),
+        ({"metric": "score"}, "--target 7", 2, "Add --better lower or --better higher."),
+        ({}, "--better lower", 0, "fedbuff ended with the lowest score, 5,"),
+        ({"better": "lower"}, "--target 17", 0, "fedbuff reached 17 score first, after 3 s"),
+        ({"target": Target("score", at_most=0)}, "--target 17", 0, "fedbuff reached 17 score first, after 3 s"),
+        ({"target": Target("score", at_least=17)}, "--better lower", 0, "fedbuff reached 17 score first, after 3 s"),
+    ],
+)
+def test_a_direction_is_stated_or_asked_for(tmp_path, capsys, monkeypatch, labelled, options, code, text):
+    monkeypatch.setattr("fedext.report.page.write_page", lambda *_: None)
+    pair(tmp_path, None, labelled=labelled, score=lambda version: {"score": 20 - version})
+    assert main(["report", str(tmp_path), *options.split()]) == code
+    assert text in "".join(capsys.readouterr())
+
+
+def test_a_nodes_error_is_shown_whole(tmp_path, capsys):
+    pair(tmp_path, app=client(lambda call: 1 / call.node))
+    log, cause = tmp_path / "b" / "events.jsonl", "Loading failed:\n" + "so " * 100 + "the disk is gone"
+    events = [json.loads(line) for line in log.read_text().splitlines()]
+    log.write_text("".join(json.dumps(e | {"detail": cause} if "detail" in e else e) + "\n" for e in events))
+    assert main(["report", str(tmp_path / "b")]) == 0
+    assert cause.replace("\n", " ") in capsys.readouterr().out
+    assert cause.replace("\n", " ") in Page(tmp_path / "b" / "report.html").words

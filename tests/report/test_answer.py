@@ -3,6 +3,9 @@ import math
 import pytest
 from flwr.serverapp.strategy import FedAvg
 
+from fedext import Target
+from fedext.core.errors import SettingError
+from fedext.core.target import lower_is_better
 from fedext.report import answer, table
 from fedext.runs.ranking import fastest, make_rows
 from fedext.strategies import FedBuff
@@ -132,3 +135,47 @@ def test_a_lead_that_falls_between_two_evaluations_is_in_doubt(tmp_path, seconds
     assert answer.headline(ranked(runs)).startswith("often reached 30.0% accuracy first, after 3.6 s")
     doubt = "seldom may have met the target sooner than often, between two evaluations. Evaluate more often."
     assert answer.caveat(ranked(runs)).endswith(doubt) == is_in_doubt
+
+
+@pytest.mark.parametrize(
+    ("names", "is_lower"),
+    [
+        ("loss val_loss logloss testLoss brier brier_score cross_entropy CrossEntropy ece valMSE rmse wer", True),
+        ("dice_loss IoULoss top1_error f1-error accuracy_loss negative_log_likelihood false_positive_rate", True),
+        ("accuracy personal-accuracy acc1 top5acc macro_f1 roc_auc precision recall r2 dice mIoU mAP@50 bleu4", False),
+        ("score entropy cancer_rate power piece lossless gloss access heatmap f10 r20 accent", None),
+        ("loss_accuracy error_free_rate accuracy_drop accuracy_std neg_log_loss mse_r2", None),
+    ],
+)
+def test_a_name_tells_its_direction_or_nothing(names, is_lower):
+    assert {name: lower_is_better(name) for name in names.split()} == dict.fromkeys(names.split(), is_lower)
+
+
+def test_a_target_takes_a_stated_direction_and_asks_for_an_unknown_one():
+    assert Target.best_of("brier", [1, 2]) == Target("brier", at_most=1)
+    assert Target.best_of("score", [1, 2], "lower") == Target("score", at_most=1)
+    assert Target.best_of("loss", [1, 2], "higher") == Target("loss", at_least=2)
+    with pytest.raises(SettingError, match="Add --better lower or --better higher"):
+        Target.best_of("score", [1, 2])
+    with pytest.raises(SettingError, match="lower or higher, not 'less'"):
+        Target.best_of("score", [1, 2], "less")
+
+
+@pytest.mark.parametrize(
+    ("better", "headline"),
+    [
+        ("lower", "fedavg ended with the lowest score, 3."),
+        ("higher", "fedbuff ended with the highest score, 15, against 3 for FedAvg."),
+        (None, "Add --better lower or --better higher."),
+    ],
+)
+def test_the_label_gives_the_direction(tmp_path, better, headline):
+    runs = pair(tmp_path, None, labelled={"metric": "score", "better": better}, score=lambda v: {"score": v})
+    assert answer.headline(ranked(runs)).endswith(headline)
+    assert ('"better"' in (tmp_path / "a" / "label.json").read_text()) == bool(better)
+
+
+def test_the_target_gives_the_direction_in_which_a_run_diverges(tmp_path):
+    goal = {"target": Target("score", at_most=-1)}
+    runs = pair(tmp_path, labelled=goal, score=lambda v: {"score": 9 - v if v < 5 else math.nan})
+    assert [standing.finals("score") for standing in ranked(runs).standings] == [[6], [math.inf]]

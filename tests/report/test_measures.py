@@ -6,8 +6,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedext import Fleet, Target
 from fedext.fleet import Availability
-from fedext.report.charts import devices, progress, state
-from fedext.report.charts.timelines import Timelines, busy_share
+from fedext.report.charts import devices, inside, progress
+from fedext.report.charts.inside import Timelines, busy_share
 from fedext.runs.history import Activity, read_history
 from fedext.runs.nodes import Speeds, by_speed, slow_half_share
 from fedext.strategies import FedBuff, FedCompass
@@ -78,7 +78,7 @@ def test_speed_and_state_where_tasks_are_cut_to_fit(tmp_path):
     app = client(lambda call: call.reply(local_steps=call.config["local-steps"]))
     run = make_run(tmp_path, FedCompass(1, 20), "x", speeds=fleet, app=app, config={"local-steps": 10}, max_seconds=60)
     assert Speeds([run]).of(run) == pytest.approx({0: 1, 1: 10})
-    found = {quantity.key: quantity for quantity in state.quantities(run)}
+    found = {quantity.key: quantity for quantity in inside.quantities(run)}
     assert {key: one.is_by_device for key, one in found.items()} == {"steps": True, "group_size": False}
     # Both fill the 2 s that the fast device needs for the most steps.
     assert {(note.node, note.value) for note in found["steps"].notes if note.time > 30} == {(0, 20), (1, 2)}

@@ -24,7 +24,7 @@ from matplotlib.font_manager import FontEntry, FontProperties, findfont, fontMan
 from matplotlib.lines import Line2D
 from matplotlib.markers import TICKDOWN, TICKLEFT
 from matplotlib.textpath import text_to_path
-from matplotlib.ticker import FixedLocator, MaxNLocator, NullLocator
+from matplotlib.ticker import FixedLocator, MaxNLocator
 
 from fedext.core.target import is_accuracy
 from fedext.runs.formats import printable
@@ -116,9 +116,10 @@ def assign_looks(ranking: Ranking) -> Looks:
 
 
 def new_axes(
-    x_label: str, y_label: str = "", height: float = 1.75, rows: Sequence[str] = (), legend: Looks | None = None
+    x_label: str, y_label: str = "", height: float = 0, rows: Sequence[str] = (), legend: Looks | None = None
 ) -> tuple[Figure, Axes]:
     """`rows` names the lines of a figure that has one for each strategy or node, from the top."""
+    height = max(0.5, height or 0.22 * len(rows) or 1.75)
     rows, legend = [_fitted(row, 1.5) for row in rows], legend or {}
     labels = [_fitted(name, 2.8) for name in legend]
     columns = max(1, min(4, int((_WIDTH - 0.1) / (_widest(labels) + 0.36))))
@@ -153,10 +154,6 @@ def name_ticks(axis: Axis, ticks: Sequence[float], names: Sequence[str]) -> None
     axis.set_major_formatter(lambda value, _: names[ticks.index(value)])
 
 
-def rows_height(rows: int) -> float:
-    return max(0.5, 0.22 * rows)
-
-
 def compact(value: float) -> str:
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if max(size, 1e4) <= abs(value) < 1e12:
@@ -164,12 +161,9 @@ def compact(value: float) -> str:
     return f"{value:.4g}"
 
 
-def percent(share: float) -> str:
-    return f"{100 * share:.4g}%"
-
-
 def metric_ticks(metric: str | None, values: Sequence[float]) -> Callable[[float], str]:
-    return percent if is_accuracy(metric) and all(0 <= value <= 1 for value in values) else compact
+    is_share = is_accuracy(metric) and all(0 <= value <= 1 for value in values)
+    return (lambda share: f"{100 * share:.4g}%") if is_share else compact
 
 
 def linear(axis: Axis, show: Callable[[float], str] = compact, whole: bool = False) -> None:

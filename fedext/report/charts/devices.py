@@ -45,10 +45,8 @@ def participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Ch
     axes.axhline(1, color=canvas.GREY, linestyle=":", linewidth=0.8)
     _plot_means(axes, lines, looks)
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-    caption = (
-        "A device below the dotted line has fewer updates in the model than the average one. Lines may coincide. "
-        + _pooling(lines)
-    )
+    caption = "A device below the dotted line has fewer updates in the model than the average one. Lines may coincide. "
+    caption += _pooling(lines)
     if unknown := max(len(run.spans.keys() - speeds.of(run).keys()) for run in ranking.runs):
         caption += f" Devices that finished no task have no known speed, and are not shown: {unknown:,} at most."
     yield Chart("participation", "Participation against device speed", caption, figure)
@@ -60,12 +58,9 @@ def client_scores(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Ch
     for standing in ranking.standings:
         look = looks[standing.name]
         hollow = {**look, "linestyle": ":", "markerfacecolor": "white", "markeredgecolor": look["color"], "mew": 0.8}
-        for name, key, style in (
-            (standing.name, metric, look),
-            (f"{standing.name}, personal", PERSONAL + metric, hollow),
-        ):
+        for suffix, key, style in (("", metric, look), (", personal", PERSONAL + metric, hollow)):
             if bins := scores_by_speed(standing.runs, speeds, key):
-                lines[name], styles[name] = bins, style
+                lines[standing.name + suffix], styles[standing.name + suffix] = bins, style
     if not lines:
         return
     figure, axes = canvas.new_axes(SPEED_LABEL, f"{canvas.capitalized(metric)} on own data", legend=styles)
@@ -83,9 +78,9 @@ def _plot_means(axes: Axes, lines: Mapping[str, Sequence[Bin]], looks: Looks) ->
 
 
 def _pooling(lines: Mapping[str, Sequence[Bin]]) -> str:
-    if all(len(own.values) == 1 for bins in lines.values() for own in bins):
-        return "Slower devices are to the right."
-    return f"Slower devices are to the right, in up to {MAX_BINS} groups over all runs. A marker is a group's mean."
+    is_pooled = any(len(own.values) > 1 for bins in lines.values() for own in bins)
+    groups = f", in up to {MAX_BINS} groups over all runs. A marker is a group's mean" if is_pooled else ""
+    return f"Slower devices are to the right{groups}."
 
 
 def staleness(ranking: Ranking, looks: Looks) -> Iterator[Chart]:
@@ -93,8 +88,7 @@ def staleness(ranking: Ranking, looks: Looks) -> Iterator[Chart]:
     pooled = {one.name: values for one in ranking.standings if (values := [s for r in one.runs for s in r.staleness])}
     if not (most := max(map(max, pooled.values()), default=0)):
         return
-    label, height = "Staleness (versions)", canvas.rows_height(len(pooled))
-    figure, axes = canvas.new_axes(label, height=height, rows=list(pooled))
+    figure, axes = canvas.new_axes("Staleness (versions)", rows=list(pooled))
     axes.grid(axis="x")
     for row, (name, values) in enumerate(pooled.items()):
         least, low, median, high, greatest = np.percentile(values, [0, 25, 50, 75, 100])

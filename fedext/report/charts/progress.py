@@ -131,7 +131,7 @@ def _outcomes(ranking: Ranking, metric: str, looks: Looks) -> Iterator[Chart]:
     by_time = ranking.first.label.target is not None
     title = "Time to target" if by_time else f"Final {metric}"
     x_label = canvas.time_label(ranking.first).replace(" (", " to target (") if by_time else title
-    figure, axes = canvas.new_axes(x_label, height=canvas.rows_height(len(outcomes) + 1), rows=list(outcomes))
+    figure, axes = canvas.new_axes(x_label, height=0.22 * (len(outcomes) + 1), rows=list(outcomes))
     axes.grid(axis="x")
     for row, (name, values) in enumerate(outcomes.items()):
         own, colour = [value for value in values if math.isfinite(value)], looks[name]["color"]
