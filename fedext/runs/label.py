@@ -74,7 +74,8 @@ def read(folder: Path, settings: Mapping[str, Any]) -> Label:
 def read_file(folder: Path) -> Label:
     stored = read_json(folder / LABEL_FILE, FORMAT_VERSION)
     known = {name: value for name, value in stored.items() if name in Label.__dataclass_fields__}
-    return Label(**known | {"target": _target(stored["target"])})
+    known["target"] = _target(stored["target"])
+    return Label(**known)
 
 
 def _target(stored: Mapping[str, Any] | None) -> Target | None:

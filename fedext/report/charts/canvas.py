@@ -223,11 +223,12 @@ def _freeze(axis: Axis, axes: Axes) -> None:
         axes.add_artist(Line2D(*grid, color=GRID, linewidth=0.5, **lines))
     if length := look.get("length", _TICK):
         marks = (ticks, [0] * len(ticks))[::order]
-        mark = TICKDOWN if is_x else TICKLEFT
+        mark: Any = TICKDOWN if is_x else TICKLEFT
         axes.add_artist(Line2D(*marks, ls="", marker=mark, ms=length, mew=0.6, mec=GREY, clip_on=False, **lines))
     beside, va, ha = (axes.get_xaxis_text1_transform if is_x else axes.get_yaxis_text1_transform)(length + _TICK)
     for at, text in zip(ticks, axis.get_major_formatter().format_ticks(ticks), strict=True):
-        axes.text(*(at, 0)[::order], text, transform=beside, va=va, ha=ha, color=GREY if length else "black")
+        x, y = (at, 0)[::order]
+        axes.text(x, y, text, transform=beside, va=va, ha=ha, color=GREY if length else "black")
     axis.set_visible(False)
     axes.figure.add_artist(axis.label)
 
