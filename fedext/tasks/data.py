@@ -1,15 +1,20 @@
 """A data set in memory, and the part of it that is held out."""
 
 import dataclasses
+import math
+import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from fedext.core.errors import SettingError
@@ -20,6 +25,7 @@ REGRESSION = 1  # as the number of classes: the model predicts one number
 MAX_BYTES = 32 * 2**30
 MAX_CLASSES = 1_000_000
 _HELD_OUT = 5  # one example in five
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -102,14 +108,45 @@ def targets_of(dataset: Any) -> NDArray[Any]:
 
 
 def refuse_too_large(values: int, source: object) -> None:
-    if 4 * values > MAX_BYTES:
-        raise SettingError(
-            f"{source} would take {4 * values / 2**30:.0f} GiB in memory, and the limit is {MAX_BYTES // 2**30}. "
-            "Use less of it, or load it lazily through module:function."
-        )
+    limits = {"the limit is": MAX_BYTES}
+    with suppress(AttributeError, OSError, ValueError):  # on a system that does not say
+        limits["this machine has"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limits["this container may use"] = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    for words, limit in limits.items():
+        if 4 * values > limit:
+            raise SettingError(
+                f"{source} would take {round(4 * values / 2**30, 1):g} GiB in memory, and {words} {limit / 2**30:.3g}. "
+                "Use less of it, or load it lazily through module:function."
+            )
+
+
+def zeros(shape: tuple[int, ...], source: object) -> NDArray[np.float32]:
+    refuse_too_large(math.prod(shape), source)
+    try:
+        return np.zeros(shape, np.float32)
+    except MemoryError:
+        raise SettingError(f"{source} would take more memory than this process may use. Use less of it.") from None
 
 
 def _select(examples: Any, indices: Indices) -> Any:
     if type(examples) is TensorDataset:
         return TensorDataset(*(tensor[torch.from_numpy(indices)] for tensor in examples.tensors))
     return Subset(examples, indices.tolist())
+
+
+def standardised(
+    inputs: Sequence[Tensor], targets: Sequence[Tensor], classes: list[Any], owners: Any = (None, None), axis: int = 1
+) -> Data:
+    """Of each pair, the first is for training. There, each slice along `axis` gets mean 0 and deviation 1, in place."""
+    train = inputs[0]
+    others = [other for other in range(train.ndim) if other != axis]
+    count = train.numel() // train.shape[axis]
+    # In doubles, so that the number of threads does not show, and never all at once.
+    pieces = train.split(_ROWS_AT_ONCE)
+    mean = sum(piece.double().sum(others, keepdim=True) for piece in pieces) / torch.tensor(count)
+    squares = sum((piece - mean).square_().sum(others, keepdim=True) for piece in pieces)
+    mean, sd = mean.float(), (squares / torch.tensor(count)).sqrt().float()
+    sd[sd == 0] = 1
+    train_set, test_set = (TensorDataset(x.sub_(mean).div_(sd), y) for x, y in zip(inputs, targets, strict=True))
+    encoding = {"classes": classes, "means": mean.flatten().tolist(), "sds": sd.flatten().tolist()}
+    return Data(train_set, test_set, len(classes) or REGRESSION, owners[0], owners[1], encoding)

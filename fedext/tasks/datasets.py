@@ -1,17 +1,22 @@
-"""Data sets by name."""
+"""Data sets by name, or from a user's function."""
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import Data
-from fedext.tasks.loaders.function import from_function
+from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, targets_of
 from fedext.tasks.loaders.huggingface import from_hugging_face
 from fedext.tasks.loaders.images import images
 from fedext.tasks.loaders.speech import speech_commands
 from fedext.tasks.loaders.standard import cifar10, cifar100, digits, fashion_mnist, mnist
 from fedext.tasks.loaders.synthetic import synthetic
 from fedext.tasks.loaders.text import text
+from fedext.tasks.references import resolve
 from fedext.tasks.sharing import share_out
 
 __all__ = ["DATASETS", "Data", "digits", "fashion_mnist", "load", "share_out"]
@@ -39,8 +44,70 @@ def load(name: str, folder: Path | None) -> Data:
     if kind == "hf" and detail:
         return from_hugging_face(detail, folder)
     if kind and detail:
-        return from_function(name, folder)
+        return _from_function(name, folder)
     raise SettingError(
         f"--dataset must be {', '.join(DATASETS)}, synthetic:ALPHA,BETA, synthetic:iid, hf:NAME, FILE.csv "
         f"or module:function, not {name!r}."
     )
+
+
+def _from_function(reference: str, folder: Path | None) -> Data:
+    """Call it, with the folder if there is one. It returns a `Data`, one data set, or a pair (train, test)."""
+    try:
+        made = resolve(reference)(*([] if folder is None else [folder]))
+        sets = [made.train, made.test] if isinstance(made, Data) else list(made) if type(made) is tuple else [made]
+        if len(sets) not in (1, 2):
+            raise TypeError(f"it returned {len(sets)} values")
+        for dataset in sets:
+            _refuse_other_than_pairs(dataset)
+        targets = [] if isinstance(made, Data) else [targets_of(dataset) for dataset in sets]
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise SettingError(
+            f"--dataset {reference} gives no data set, or pair of them: {type(error).__name__}: {reason}"
+        ) from error
+    if isinstance(made, Data):
+        _refuse_wrong_owners(made, reference)
+        return made
+    classes = _count_classes(targets, reference)
+    sets = [_with_usual_types(dataset, classes) for dataset in sets]
+    return Data(sets[0], sets[1], classes) if len(sets) == 2 else Data.holding_out(sets[0], classes)
+
+
+def _refuse_other_than_pairs(dataset: Any) -> None:
+    if isinstance(dataset, IterableDataset) or not len(dataset):
+        raise TypeError("a data set must have an index and at least one example")
+    example = dataset[0]
+    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
+        raise TypeError("each example must be a pair (tensor, target), as in a TensorDataset(x, y)")
+
+
+def _count_classes(targets: list[Any], reference: str) -> int:
+    if all(each.dtype.kind == "f" and each.size == len(each) and np.isfinite(each).all() for each in targets):
+        return REGRESSION
+    if not all(each.dtype.kind in "iu" and each.min() >= 0 for each in targets):
+        raise SettingError(f"The targets of {reference} must be integer classes from 0, or one finite float each.")
+    if not (largest := max(int(each.max()) for each in targets)):
+        raise SettingError(f"Every label of {reference} is 0. It takes two classes to learn anything.")
+    if largest >= MAX_CLASSES:
+        raise SettingError(f"{reference} has the label {largest}. Number the classes from 0 without gaps.")
+    return largest + 1
+
+
+def _with_usual_types(dataset: Any, classes: int) -> Any:
+    """NumPy's doubles and 32-bit labels are what the models and losses do not take."""
+    if type(dataset) is not TensorDataset:
+        return dataset
+    inputs, targets = (t.float() if t.is_floating_point() else t.long() for t in dataset.tensors)
+    if targets.numel() == len(targets):
+        targets = targets.reshape(-1, 1) if classes == REGRESSION else targets.reshape(-1)
+    return TensorDataset(inputs, targets)
+
+
+def _refuse_wrong_owners(data: Data, reference: str) -> None:
+    for name, owners, dataset in (("owners", data.owners, data.train), ("test_owners", data.test_owners, data.test)):
+        fits = isinstance(owners, np.ndarray) and owners.shape == (len(dataset),) and owners.dtype.kind == "i"
+        if owners is not None and not (fits and owners.min() >= 0):
+            raise SettingError(
+                f"The {name} of {reference} must be a NumPy array of one integer from 0 for each example."
+            )

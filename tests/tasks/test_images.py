@@ -7,7 +7,7 @@ from torchvision.datasets import ImageFolder
 
 from fedext.core.errors import SettingError
 from fedext.tasks.datasets import load
-from fedext.tasks.loaders.pictures import read_pictures
+from fedext.tasks.loaders.images import read_pictures
 from tests.tasks.files import write_images
 
 

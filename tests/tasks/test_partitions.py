@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedext.tasks.partitions import matching, partitioner
+from fedext.tasks.sharing import matching, partitioner
 
 LABELS = np.arange(600) % 10
 NAMES = ["iid", "dirichlet", "dirichlet:0.01", "dirichlet:100", "shards:1", "shards:2", "unequal", "unequal:1000"]

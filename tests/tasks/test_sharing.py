@@ -99,3 +99,11 @@ class TestFlowersPartitioners:
     def test_a_mistake_gets_one_line(self, data, call, message):
         with pytest.raises(SettingError, match=rf"^[^\n]*{message}[^\n]*$"):
             share_out(data, f"flwr:{call}", 4, 0)
+
+
+@pytest.mark.parametrize("partition", ["iid", "dirichlet", "shards:2", "unequal", "flwr:IidPartitioner"])
+def test_far_too_many_clients_are_refused(partition):
+    if partition.startswith("flwr"):
+        pytest.importorskip("flwr_datasets")
+    with pytest.raises(SettingError, match="clients, not 1000000000"):
+        share_out(digits(None), partition, 10**9, seed=0)

@@ -5,7 +5,7 @@ from scipy.io import wavfile
 
 from fedext.core.errors import SettingError
 from fedext.tasks.datasets import load, share_out
-from fedext.tasks.loaders.audio import mfcc, read_second
+from fedext.tasks.loaders.speech import mfcc, read_second
 from tests.tasks.files import tone, write_speech, write_wav
 
 

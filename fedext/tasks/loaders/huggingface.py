@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, hold_out, refuse_too_large
+from fedext.tasks.data import MAX_CLASSES, Data, hold_out, refuse_too_large, standardised
 from fedext.tasks.extras import import_extra
-from fedext.tasks.loaders.pictures import read_pictures
-from fedext.tasks.loaders.scaling import standardise
+from fedext.tasks.loaders.images import read_pictures
 
 _OPTIONS = ("config", "label", "input", "client")
 _TEST_SPLITS = ("test", "validation", "valid")
@@ -48,10 +46,8 @@ def from_hugging_face(reference: str, cache: Path | None) -> Data:
     else:
         numbers = _numbers(table, columns, source)
         inputs = [numbers[part] for part in parts]
-    encoding = {"classes": classes, **standardise(inputs[0], inputs[1], axis=1)}
-    train, test = (TensorDataset(x, targets[part]) for x, part in zip(inputs, parts, strict=True))
-    by_owner = (None, None) if owners is None else (owners[parts[0]], owners[parts[1]])
-    return Data(train, test, len(classes) or REGRESSION, by_owner[0], by_owner[1], encoding)
+    by_owner = [None if owners is None else owners[part] for part in parts]
+    return standardised(inputs, [targets[part] for part in parts], classes, by_owner)
 
 
 def _parse(reference: str) -> tuple[str, dict[str, str]]:

@@ -1,19 +1,27 @@
-"""A folder of images for each class, perhaps under train/ and test/."""
+"""A folder of images for each class, perhaps under train/ and test/, and image files of any size and mode."""
 
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
+import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import Data, hold_out
+from fedext.tasks.data import Data, hold_out, refuse_too_large, standardised
 from fedext.tasks.loaders.folders import existing, files_under, name_of, subfolders
-from fedext.tasks.loaders.pictures import read_pictures
-from fedext.tasks.loaders.scaling import standardise
+from fedext.wire.flower import log
 
 # Pillow cannot read the last, and a refusal is better than leaving a phone's photos out.
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".heic"}
 _TRAIN_NAMES, _TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+Picture: TypeAlias = Path | bytes
+_LARGEST_KEPT_SIDE, _COMMON_SIDE = 256, 64
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 def images(folder: Path | None) -> Data:
@@ -34,11 +42,57 @@ def images(folder: Path | None) -> Data:
         raise SettingError(f"{test_folder} has the class {unknown[0]!r}, and {train_folder} does not. Rename it.")
     inputs = read_pictures([[path for path, _ in part] for part in (train, test)], folder)
     labels = [torch.tensor([classes[name] for _, name in part]) for part in (train, test)]
-    encoding = {"classes": list(classes), **standardise(inputs[0], inputs[1], axis=1)}
-    return Data(
-        TensorDataset(inputs[0], labels[0]), TensorDataset(inputs[1], labels[1]), len(classes), encoding=encoding
-    )
+    return standardised(inputs, labels, list(classes))
 
 
 def _labelled(folder: Path) -> list[tuple[Path, str]]:
     return [(path, name_of(place)) for place in subfolders(folder) for path in files_under(place, _SUFFIXES)]
+
+
+def read_pictures(parts: Sequence[Sequence[Picture]], source: object) -> list[torch.Tensor]:
+    """Return for each part a tensor (N, channels, height, width) of values from 0 to 1."""
+    count = sum(map(len, parts))
+    sides, channels = set(), 1
+    for picture in (picture for part in parts for picture in part):
+        with _opened(picture, source) as image:
+            sides.add(tuple(sorted(image.size)))
+            channels = 3 if image.mode == "P" or Image.getmodebase(image.mode) != "L" else channels
+    with _opened(parts[0][0], source) as image:
+        size = (ImageOps.exif_transpose(image) or image).size
+    if len(sides) > 1 or max(size) > _LARGEST_KEPT_SIDE:
+        size = (_COMMON_SIDE, _COMMON_SIDE)
+        log.warning("The images of %s are large or differ in size, and are cut and scaled to %d by %d.", source, *size)
+    refuse_too_large(count * channels * size[0] * size[1], source)
+    tensors = []
+    for part in parts:
+        pixels = np.empty((len(part), channels, size[1], size[0]), np.float32)
+        for row, picture in zip(pixels, part, strict=True):
+            with _opened(picture, source) as image:
+                row[:] = np.atleast_3d(_converted(image, "RGB" if channels == 3 else "L", size)).transpose(2, 0, 1)
+        tensors.append(torch.from_numpy(pixels).div_(255))
+    return tensors
+
+
+def _converted(image: Image.Image, mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:
+    image.draft(None, (2 * max(size),) * 2)  # a large JPEG can be decoded at a fraction of its size
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.asarray(image)
+        if image.mode == "F" or not 0 <= values.min() <= values.max() < 2**16:
+            raise ValueError("it has more than 16 bits a pixel")
+        image = Image.fromarray(np.round(values / 257).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert(mode)
+    return np.asarray(image if image.size == size else ImageOps.fit(image, size))
+
+
+@contextmanager
+def _opened(picture: Picture, source: object) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(picture) if isinstance(picture, bytes) else picture, formats=_FORMATS) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        name = f"an image of {source}" if isinstance(picture, bytes) else picture
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else str(error).rstrip(".")
+        raise SettingError(f"Cannot read {name}: {reason}. Remove it, or save it again as PNG or JPEG.") from None

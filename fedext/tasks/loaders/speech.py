@@ -1,24 +1,31 @@
 """Keyword spotting on folders laid out as Speech Commands (Warden, arXiv 1804.03209): WORD/SPEAKER_nohash_N.wav."""
 
 import math
+import struct
+import warnings
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import scipy  # it imports its parts when they are first used, and signal is slow
 import torch
+from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
-from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import Data, Indices, hold_out, refuse_too_large
+from fedext.tasks.data import Data, Indices, hold_out, refuse_too_large, standardised
 from fedext.tasks.loaders.folders import existing, files_under, name_of, read_text, subfolders
-from fedext.tasks.loaders.scaling import standardise
 
 _AFTER_SPEAKER = "_nohash_"
+RATE = 16_000
+_FRAME, _HOP, _BANDS = 400, 160, 40  # 25 ms, every 10 ms
+_LOWEST_HERTZ, _FLOOR = 20, 1e-6
+_MAX_BYTES, _RATES = 64 * 2**20, range(4_000, 384_001)
+_MFCC_SHAPE = (_BANDS, 1 + (RATE - _FRAME) // _HOP)
 
 
 def speech_commands(folder: Path | None) -> Data:
-    from fedext.tasks.loaders.audio import MFCC_SHAPE, mfcc, read_second  # scipy.signal is slow to import
-
     folder = existing(folder, "speech-commands", "WORD/*.wav")
     found = {word: files_under(word, [".wav"]) for word in subfolders(folder) if word.name != "_background_noise_"}
     words = {name_of(word): paths for word, paths in found.items() if paths}
@@ -30,7 +37,7 @@ def speech_commands(folder: Path | None) -> Data:
         path: (label, f"{word}/{name_of(path)}") for label, (word, paths) in enumerate(words.items()) for path in paths
     }
     paths = [path for path, (_, name) in clips.items() if name not in validation]
-    refuse_too_large(len(paths) * math.prod(MFCC_SHAPE), folder)
+    refuse_too_large(len(paths) * math.prod(_MFCC_SHAPE), folder)
     speakers = _speakers(paths)
     if list_path:
         testing = _listed(list_path)
@@ -38,20 +45,15 @@ def speech_commands(folder: Path | None) -> Data:
         if is_test.all() or not is_test.any():
             raise SettingError(f"{list_path} must name some of the clips but not all, each as WORD/FILE.wav.")
     parts = (np.flatnonzero(~is_test), np.flatnonzero(is_test)) if list_path else hold_out(len(paths), speakers)
-    sets = []
-    for part in parts:
-        features = np.empty((len(part), 1, *MFCC_SHAPE), np.float32)
-        with threadpool_limits(1):  # the products are too small to share out
-            for row, index in zip(features, part, strict=True):
-                row[0] = mfcc(read_second(paths[index]))
-        sets.append(TensorDataset(torch.from_numpy(features), torch.tensor([clips[paths[i]][0] for i in part])))
-    train, test = sets
-    encoding = {"classes": list(words), **standardise(train.tensors[0], test.tensors[0], axis=2)}
-    if speakers is None:
-        return Data(train, test, len(words), encoding=encoding)
-    owners = np.unique(speakers[parts[0]], return_inverse=True)[1]
+    inputs = [torch.empty(len(part), 1, *_MFCC_SHAPE, dtype=torch.float32) for part in parts]
+    with threadpool_limits(1):  # the products are too small to share out
+        for row, index in zip(chain(*(x.numpy() for x in inputs)), chain(*parts), strict=True):
+            row[0] = mfcc(read_second(paths[index]))
+    labels = [torch.tensor([clips[paths[index]][0] for index in part]) for part in parts]
+    owners = None if speakers is None else np.unique(speakers[parts[0]], return_inverse=True)[1]
     # The published list holds out whole speakers, so no client has test clips of its own.
-    return Data(train, test, len(words), owners, None if list_path else speakers[parts[1]], encoding)
+    test_owners = None if speakers is None or list_path else speakers[parts[1]]
+    return standardised(inputs, labels, list(words), (owners, test_owners), axis=2)
 
 
 def _listed(path: Path | None) -> set[str]:
@@ -66,3 +68,48 @@ def _speakers(paths: list[Path]) -> Indices | None:
     if unnamed:
         raise SettingError(f"{unnamed[0]} names no speaker, as other clips do. Rename it SPEAKER{_AFTER_SPEAKER}0.wav.")
     return np.unique([name_of(path).partition(_AFTER_SPEAKER)[0] for path in paths], return_inverse=True)[1]
+
+
+def read_second(path: Path) -> NDArray[np.float64]:
+    """Return mono samples from -1 to 1 at 16 kHz. A shorter clip is padded, and a longer gives its loudest second."""
+    from scipy.io import wavfile
+
+    try:
+        if path.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BYTES // 2**20} MiB")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", wavfile.WavFileWarning)  # about editors' own chunks
+            warnings.filterwarnings("error", "Reached EOF prematurely")
+            rate, raw = wavfile.read(path)
+        if not raw.size or rate not in _RATES or not np.isfinite(raw).all():
+            raise ValueError("it holds no sound, or its rate is not from 4 to 384 kHz")
+    # SciPy raises the last two for a header without samples or channels.
+    except (OSError, ValueError, struct.error, wavfile.WavFileWarning, UnboundLocalError, ZeroDivisionError) as error:
+        reason = str(error).rstrip(".")
+        raise SettingError(f"Cannot read {path} as a WAV file: {reason}. Remove it, or save it as PCM.") from None
+    samples = raw.reshape(len(raw), -1).mean(1, dtype=np.float64)
+    if raw.dtype.kind != "f":
+        samples = samples / 2 ** (8 * raw.itemsize - 1) - (raw.dtype.kind == "u")
+    if rate != RATE:
+        samples = scipy.signal.resample_poly(samples, RATE, rate)
+    if len(samples) > RATE:
+        energy = np.concatenate([[0], np.cumsum(samples**2)])
+        samples = samples[(energy[RATE:] - energy[:-RATE]).argmax() :][:RATE]
+    return np.pad(samples, (0, RATE - len(samples)))
+
+
+def mfcc(samples: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return (coefficients, frames): the orthonormal DCT-II of the log power in each mel band, under a Hann window."""
+    window, bands = _filters()
+    spectra = scipy.fft.rfft(np.lib.stride_tricks.sliding_window_view(samples, _FRAME)[::_HOP] * window)
+    power = bands @ (spectra.real**2 + spectra.imag**2).T
+    return np.asarray(scipy.fft.dct(np.log(np.maximum(power, _FLOOR)), axis=0, norm="ortho"))
+
+
+@cache
+def _filters() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """The bands are triangles whose corners lie evenly on HTK's mel scale, which is linear in log(700 + hertz)."""
+    corners = np.geomspace(700 + _LOWEST_HERTZ, 700 + RATE / 2, _BANDS + 2) - 700
+    hertz = scipy.fft.rfftfreq(_FRAME, 1 / RATE)
+    bands = [np.interp(hertz, corners[band : band + 3], [0, 1, 0]) for band in range(_BANDS)]
+    return scipy.signal.get_window("hann", _FRAME), np.array(bands)

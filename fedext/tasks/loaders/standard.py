@@ -1,9 +1,12 @@
 """The standard image sets: from a folder of their published files, or else downloaded by torchvision."""
 
+import gzip
+import math
+import pickletools
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from http.client import HTTPException
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +16,15 @@ from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
 from fedext.tasks.data import Data, refuse_too_large
-from fedext.tasks.loaders.cifar import read_batch
-from fedext.tasks.loaders.idx import find_idx, read_idx
 from fedext.wire.flower import log
 
 DOWNLOAD_FOLDER = Path("data")
 _DOWNLOAD_TIMEOUT_SECONDS = 60
+_UNSIGNED_BYTES = b"\0\0\x08"
+_MAX_IDX_BYTES = 2**32
+_SHAPE, _PIXELS = (3, 32, 32), 3072
+_MAX_BATCH_BYTES = 2**31
+_LABEL_KEYS = ("labels", "fine_labels")
 
 
 def digits(folder: Path | None) -> Data:
@@ -52,14 +58,14 @@ def cifar100(folder: Path | None) -> Data:
 
 def _from_batches(folder: Path | None, classes: int, names: list[str], means: list[float], sds: list[float]) -> Data:
     if folder is None and not _find_batches(DOWNLOAD_FOLDER, classes, names):
-        _download_cifar(f"CIFAR{classes}")
+        _download(f"CIFAR{classes}")
     folder = folder or DOWNLOAD_FOLDER
     if not (paths := _find_batches(folder, classes, names)):
         raise SettingError(
             f"{folder} lacks some of {', '.join(names)}. Point --data-dir at CIFAR-{classes}'s unpacked archive."
         )
     refuse_too_large(sum(path.stat().st_size for path in paths), folder)
-    *train, test = (read_batch(path, classes) for path in paths)
+    *train, test = (_read_batch(path, classes) for path in paths)
     images, labels = map(np.concatenate, zip(*train, strict=True))
     return Data(_normalised(images, labels, means, sds), _normalised(*test, means, sds), classes)
 
@@ -74,13 +80,13 @@ def _find_batches(folder: Path, classes: int, names: list[str]) -> list[Path]:
 
 
 def _from_idx_files(folder: Path | None, name: str, mean: float, sd: float) -> Data:
-    folder = _download_mnist(name) if folder is None else folder
+    folder = _download(name) if folder is None else folder
     if not folder.is_dir():
         raise SettingError(f"The data folder {folder} does not exist. Point --data-dir at the idx files.")
     sets = []
     for split in ("train", "t10k"):
-        images = read_idx(_find(folder, name, f"{split}-images-idx3-ubyte"), dimensions=3)
-        labels = read_idx(_find(folder, name, f"{split}-labels-idx1-ubyte"), dimensions=1)
+        images = _read_idx(_find(folder, name, f"{split}-images-idx3-ubyte"), dimensions=3)
+        labels = _read_idx(_find(folder, name, f"{split}-labels-idx1-ubyte"), dimensions=1)
         if len(images) != len(labels) or labels.max() > 9:
             raise SettingError(f"The {split} files in {folder} do not hold one label from 0 to 9 for each image.")
         refuse_too_large(images.size, folder)
@@ -98,41 +104,90 @@ def _normalised(
 
 
 def _find(folder: Path, name: str, stem: str) -> Path:
-    for place in (folder, folder / "raw", folder / name / "raw"):
-        if path := find_idx(place, stem):
+    """Find a file such as train-images-idx3-ubyte, gzipped or not. Some unpackers put a dot before "idx"."""
+    places = (folder, folder / "raw", folder / name / "raw")
+    for place, spelling, suffix in product(places, (stem, stem.replace("-idx", ".idx")), ("", ".gz")):
+        if (path := place / f"{spelling}{suffix}").is_file():
             return path
     raise SettingError(f"{folder} lacks {stem} and {stem}.gz. Point --data-dir at the four idx files.")
 
 
-def _download_mnist(name: str) -> Path:
+def _download(name: str) -> Path:
     import torchvision
 
+    source, before = getattr(torchvision.datasets, name), socket.getdefaulttimeout()
     if not (DOWNLOAD_FOLDER / name).exists():
         log.warning("Downloading %s into %s.", name, DOWNLOAD_FOLDER.resolve())
-    with _downloading(name):
-        getattr(torchvision.datasets, name)(DOWNLOAD_FOLDER, download=True)
-    return DOWNLOAD_FOLDER
-
-
-def _download_cifar(name: str) -> None:
-    """Only fetch and unpack it: making torchvision's data set would unpickle the batches."""
-    import torchvision
-
-    source = getattr(torchvision.datasets, name)
-    log.warning("Downloading %s into %s.", name, DOWNLOAD_FOLDER.resolve())
-    with _downloading(name):
-        torchvision.datasets.utils.download_and_extract_archive(
-            source.url, DOWNLOAD_FOLDER, filename=source.filename, md5=source.tgz_md5
-        )
-
-
-@contextmanager
-def _downloading(name: str) -> Iterator[None]:
-    before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT_SECONDS)  # torchvision sets none
     try:
-        yield
+        if name.startswith("CIFAR"):  # making torchvision's data set would unpickle the batches
+            fetch = torchvision.datasets.utils.download_and_extract_archive
+            fetch(source.url, DOWNLOAD_FOLDER, filename=source.filename, md5=source.tgz_md5)
+        else:
+            source(DOWNLOAD_FOLDER, download=True)
     except (OSError, RuntimeError, HTTPException) as error:
         raise SettingError(f"{name} could not be downloaded. Point --data-dir at its files.") from error
     finally:
         socket.setdefaulttimeout(before)
+    return DOWNLOAD_FOLDER
+
+
+def _read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    try:
+        with path.open("rb") as raw:
+            # By content, not by name: browsers unpack a download and keep its ".gz".
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            magic = file.read(4)
+            shape = [int.from_bytes(file.read(4), "big") for _ in range(dimensions)]
+            size = math.prod(shape)
+            if magic != _UNSIGNED_BYTES + bytes([dimensions]) or not 0 < size <= _MAX_IDX_BYTES:
+                raise SettingError(f"{path} is not an idx file with {dimensions} dimensions. Download it again.")
+            data = file.read(size + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise SettingError(f"Cannot read {path}: {error}. Download it again.") from None
+    if len(data) != size:
+        raise SettingError(f"{path} does not hold the {size} values that its header promises. Download it again.")
+    return np.frombuffer(data, np.uint8).reshape(shape)
+
+
+def _read_batch(path: Path, classes: int) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """Return the images, with their channels first, and the labels."""
+    try:
+        if path.stat().st_size > _MAX_BATCH_BYTES:
+            raise ValueError(f"it is larger than {_MAX_BATCH_BYTES // 2**30} GiB")
+        pixels, labels = _read_binary(path, classes) if path.suffix == ".bin" else _read_opcodes(path)
+        if not 0 <= min(labels) <= max(labels) < classes:
+            raise ValueError(f"its labels are not from 0 to {classes - 1}")
+    except (OSError, ValueError) as error:
+        raise SettingError(f"{path} is not a batch of CIFAR-{classes}: {error}. Download it again.") from None
+    return pixels.reshape(-1, *_SHAPE), np.array(labels, np.uint8)
+
+
+def _read_binary(path: Path, classes: int) -> tuple[NDArray[np.uint8], list[int]]:
+    label_bytes = 2 if classes == 100 else 1  # the coarse label comes first
+    values = np.fromfile(path, np.uint8)
+    if not len(values) or len(values) % (label_bytes + _PIXELS):
+        raise ValueError("it does not hold a whole number of images")
+    rows = values.reshape(-1, label_bytes + _PIXELS)
+    return rows[:, label_bytes:], rows[:, label_bytes - 1].tolist()
+
+
+def _read_opcodes(path: Path) -> tuple[NDArray[np.uint8], list[int]]:
+    """Loading a pickle can run any code. So its opcodes are only listed, and the labels and pixels picked from them."""
+    labels: list[int] = []
+    pixels, last_string = b"", ""
+    last_flag = is_by_column = False
+    for opcode, argument, _ in pickletools.genops(path.read_bytes()):
+        if isinstance(argument, str | bytes | bytearray) and len(argument) >= _PIXELS:
+            pixels = argument.encode("latin-1") if isinstance(argument, str) else bytes(argument)
+            is_by_column = last_flag  # NumPy writes whether an array is in Fortran's order just before its bytes
+        elif isinstance(argument, str | bytes):
+            last_string = argument if isinstance(argument, str) else argument.decode("latin-1")
+            is_by_column |= last_string == "F"  # or, in protocol 5, after them
+        elif opcode.name in ("NEWTRUE", "NEWFALSE"):
+            last_flag = opcode.name == "NEWTRUE"
+        elif opcode.name.startswith("BININT") and isinstance(argument, int) and last_string in _LABEL_KEYS:
+            labels.append(argument)
+    if not labels or len(pixels) != len(labels) * _PIXELS:
+        raise ValueError("it does not hold one label for each image")
+    return np.frombuffer(pixels, np.uint8).reshape(-1, _PIXELS, order="F" if is_by_column else "C"), labels
