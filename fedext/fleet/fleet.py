@@ -1,18 +1,35 @@
-"""The devices of a simulation."""
+"""The devices of a simulation. docs/fleets.md gives the sources of the presets' figures."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from typing import Any, Literal
 
-from fedext.core import checks
+from fedext.core import checks, draws
 from fedext.core.errors import SettingError
-from fedext.fleet import presets, rows
 from fedext.fleet.availability import churn
-from fedext.fleet.device import Device
-from fedext.fleet.fleet_file import FleetFile
-from fedext.fleet.link_file import read_bandwidth
-from fedext.fleet.trace_file import read_trace
+from fedext.fleet.device import Device, Variation
+from fedext.fleet.fleet_file import TRAINING_OVER_INFERENCE, FleetFile
+from fedext.fleet.traces import read_bandwidth, read_trace
+from fedext.tables.names import Names
+
+MAX_DEVICES = 10_000_000
+
+# Phones: inference time per example from AI Benchmark and bandwidth from MobiPerf, as FedScale publishes them.
+_FASTEST_MS, _SLOWEST_MS = 15.0, 199.0
+_MEDIAN_KBPS, _LOWEST_KBPS, _HIGHEST_KBPS = math.exp(8.78), 1_000, 200_000
+_PHONE_MBPS = _MEDIAN_KBPS * 1024 / 1e6  # MBPS_PER_KBPS rounds otherwise, and stored runs must still match
+_PHONE_LINK = Variation(1.16, low=_LOWEST_KBPS / _MEDIAN_KBPS, high=_HIGHEST_KBPS / _MEDIAN_KBPS, log=True)
+_PHONE_DISTURBANCE = Variation(0.3, low=1.0, high=1.3)
+_PHONE = Device(1, _PHONE_MBPS, _PHONE_MBPS, batch_size=1, disturbance=_PHONE_DISTURBANCE, link_variation=_PHONE_LINK)
+
+# Silos: the defaults of FedCompass's experiment scripts.
+_SILO_SECONDS, _SILO_BATCH = 0.15, 64
+_SILO = Device(1, batch_size=_SILO_BATCH, disturbance=Variation(0.05))
+
+_FIELDS = [field.name for field in dataclasses.fields(Device)]
+_SPREADS = ("exponential", "normal", "equal")
 
 
 class Fleet:
@@ -21,7 +38,7 @@ class Fleet:
     def __init__(self, devices: Iterable[Device], name: str = "custom") -> None:
         self.devices = tuple(devices)
         self.name = name
-        self._device_names: Sequence[str] | None = None  # from a file, to find the same devices in another
+        self._device_names: Sequence[str] = ()  # from a file, to find the same devices in another
         if not self.devices:
             raise SettingError("A fleet needs at least one device.")
         if not all(isinstance(device, Device) for device in self.devices):
@@ -50,8 +67,11 @@ class Fleet:
 
     @classmethod
     def from_csv(cls, path: str | PathLike[str], size: int | None = None, seed: int = 0) -> "Fleet":
-        """Make a device of each row, or of `size` drawn rows, from `seconds_per_step` or `compute_ms_per_sample`."""
-        devices, names = FleetFile(path).read(checks.optional_whole("size", size), seed)
+        """Make a device of each row, or of `size` drawn rows, from `seconds_per_step` or `compute_ms_per_sample`.
+
+        The seed draws the rows, and the spells of `online_seconds` and `offline_seconds`.
+        """
+        devices, names = FleetFile(path).read(None if size is None else _checked(size), seed, MAX_DEVICES)
         fleet = cls(devices, str(path))
         fleet._device_names = names
         return fleet
@@ -59,20 +79,20 @@ class Fleet:
     @classmethod
     def equal(cls, size: int) -> "Fleet":
         """Identical devices: 0.1 s for a batch of 32, and no transfer time."""
-        return cls([presets.equal_device()] * checks.whole("size", size), "equal")
+        return cls([Device(0.1, batch_size=32)] * _checked(size), "equal")
 
     @classmethod
     def phones(cls, size: int, seed: int = 0) -> "Fleet":
         """TimelyFL's phones: speeds up to 13.3 times apart, and a bandwidth drawn anew for each task."""
-        return cls((presets.phone(seed, index) for index in range(checks.whole("size", size))), "phones")
+        return cls((_phone(seed, index) for index in range(_checked(size))), "phones")
 
     @classmethod
     def silos(
         cls, size: int, seed: int = 0, spread: Literal["exponential", "normal", "equal"] = "exponential"
     ) -> "Fleet":
         """FedCompass's silos: steady speeds around 0.15 s for a batch of 64, and no transfer time."""
-        checks.one_of("spread", spread, presets.SPREADS)
-        return cls((presets.silo(seed, index, spread) for index in range(checks.whole("size", size))), "silos")
+        checks.one_of("spread", spread, _SPREADS)
+        return cls((_silo(seed, index, spread) for index in range(_checked(size))), "silos")
 
     def replace(self, only: int | Iterable[int] | None = None, **changes: Any) -> "Fleet":
         """Return a fleet in which all devices, or those in `only`, have these `Device` arguments changed."""
@@ -112,7 +132,8 @@ class Fleet:
 
     def in_order_of(self, names: Sequence[str]) -> "Fleet":
         """Return a fleet whose device i is the one called `names[i]` in its file. If none is so called, return this."""
-        places = rows.places_of(names, self._device_names or ())
+        found = map(Names(self._device_names).closest, names)
+        places = [own[0] if own else -1 for own in found]
         if max(places) < 0 or len(names) != len(self):
             return self
         if len(set(places) - {-1}) < len(names):
@@ -126,3 +147,32 @@ class Fleet:
         fleet = Fleet(devices, f"{self.name}, with {change}")
         fleet._device_names = self._device_names
         return fleet
+
+
+def _checked(size: int) -> int:
+    if checks.whole("size", size) > MAX_DEVICES:
+        raise SettingError(f"A fleet can have {MAX_DEVICES:,} devices at most, not {size:,}. Use fewer clients.")
+    return int(size)
+
+
+def _phone(seed: int, index: int) -> Device:
+    ms = _FASTEST_MS * (_SLOWEST_MS / _FASTEST_MS) ** draws.uniform(seed, index, "phone")
+    return _at_speed(_PHONE, TRAINING_OVER_INFERENCE * ms / 1000)
+
+
+def _silo(seed: int, index: int, spread: str) -> Device:
+    factor = 1.0
+    if spread == "exponential":
+        factor = -math.log(draws.uniform(seed, index, "silo"))
+    elif spread == "normal":
+        factor = 1 + 0.3 * draws.normal(seed, index, "silo")
+    return _at_speed(_SILO, _SILO_SECONDS * max(factor, 0.1))
+
+
+def _at_speed(model: Device, seconds_per_step: float) -> Device:
+    """Copy a device without checking its arguments again, which a million devices would notice."""
+    device = object.__new__(Device)
+    for name in _FIELDS:
+        object.__setattr__(device, name, getattr(model, name))
+    object.__setattr__(device, "seconds_per_step", seconds_per_step)
+    return device

@@ -1,6 +1,5 @@
 """The one reader of text tables, as people and spreadsheets save them. docs/tables.md lists the forms and limits."""
 
-from fedext.tables.layout import canonical
 from fedext.tables.table import Table
 
-__all__ = ["Table", "canonical"]
+__all__ = ["Table"]

@@ -31,12 +31,6 @@ _QUANTITY = re.compile(rf"[{_SIGNS}]*[.,]?\d[\d.,\s'\u2019]*(e[+-]?\d+)?[{_SIGNS
 _LONGEST_NUMBER = 400
 
 
-class BadNumberError(ValueError):
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(problem)
-        self.row = row
-
-
 def cells_of(column: str) -> list[str]:
     return column[1:-1].split(BOUNDARY)
 
@@ -56,7 +50,9 @@ def decimal_marks(column: str) -> set[str]:
     return {mark for mark, pattern in _SURELY_DECIMAL.items() if mark in column and pattern.search(column)}
 
 
-def parse(column: str, marks_of_table: Callable[[], set[str]], allow_gaps: bool) -> NDArray[np.float64]:
+def parse(
+    column: str, marks_of_table: Callable[[], set[str]], allow_gaps: bool, error: Callable[[int, str], Exception]
+) -> NDArray[np.float64]:
     """Return a column's numbers, with NaN for a gap. The table's marks count if the column's own cells prove none."""
     marks, decimal = {mark for mark in ".," if mark in column}, decimal_marks(column)
     thousands: set[str] = set()
@@ -76,8 +72,8 @@ def parse(column: str, marks_of_table: Callable[[], set[str]], allow_gaps: bool)
         if not (allow_gaps and cell.lower() in GAPS):
             try:
                 values[cell] = _number(cell.replace("\N{MINUS SIGN}", "-"), decimal, thousands)
-            except ValueError as error:
-                raise BadNumberError(cells.index(cell), str(error)) from None
+            except ValueError as problem:
+                raise error(cells.index(cell), str(problem)) from None
     return np.fromiter(map(values.__getitem__, cells), np.float64)
 
 

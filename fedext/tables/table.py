@@ -5,8 +5,9 @@ import difflib
 import re
 import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -16,13 +17,16 @@ from numpy.typing import NDArray
 
 from fedext.core.errors import SettingError
 from fedext.tables import numerals
-from fedext.tables.layout import Text, canonical, find_header
+from fedext.tables.layout import find_header, has_letter, lines_of, read_text
+from fedext.tables.names import Names, canonical
 from fedext.tables.numerals import BOUNDARY
 
 _ROWS_AT_ONCE = 128  # few enough to stay in the processor's cache
 _LISTED_COLUMNS = 30
 _SAMPLED_CELLS = 1000
-_TOTAL = re.compile(r"\0[^\w\0]{0,4}((?:grand ?|sub)?totals?|sum|average|mean)[^\w\0]{0,4}(?=\0)", re.IGNORECASE)
+_OTHER_HEADER = "this looks like a header with other columns. Give joined tables the same ones."
+_TOO_MANY = "there are more values than columns. Name every column, R's row names too, and quote any value with {!r}."
+_TOTAL = re.compile(r"\0([^\w\0]{0,4}(?:(?:grand ?|sub)?totals?|sum|average|mean)[^\w\0]{0,4})(?=\0)", re.IGNORECASE)
 
 
 class Table:
@@ -34,17 +38,17 @@ class Table:
 
     def __init__(self, path: str | PathLike[str], expected: Sequence[str]) -> None:
         self.path = path
-        self._text = Text(Path(path))
-        self._header = find_header(self._text, expected)
+        self._text = read_text(Path(path))
+        self._header = find_header(self._text, path, expected)
         self.names = [" ".join(name.split()) for name in self._header.names]
         while not self.names[-1]:
             self.names.pop()
-        self._by_key: dict[str, list[int]] = {}
-        for column, name in enumerate(self.names):
-            if name:
-                self._by_key.setdefault(canonical(name), []).append(column)
-        self._lines = array("i")
-        self._first_short_row: int | None = None
+        index = Names(self.names)
+        self.matches, self.closest = index.like, index.closest
+        self._keys = {canonical(name): name for name in reversed(self.names) if has_letter(name)}
+        self._lines, self._short_rows = array("i"), array("i")
+        self._joins: list[int] = []  # the rows that follow a repeated header
+        self._like_headers: list[int] = []
 
     def __len__(self) -> int:
         return len(self._lines) if self._columns else 0
@@ -55,9 +59,6 @@ class Table:
 
     def error(self, row: int | None, problem: str) -> SettingError:
         return SettingError(f"{self.where(row)}: {problem}")
-
-    def matches(self, name: str) -> list[int]:
-        return self._by_key.get(canonical(name), [])
 
     def find(self, *spellings: str) -> int | None:
         """Return the column with the first of these names that there is, in any case and spacing."""
@@ -75,9 +76,8 @@ class Table:
 
     def nearest(self, name: str, taken: Collection[str] = ()) -> str | None:
         """Return the column's name that looks like a slip for this one, unless it is one of `taken`."""
-        keys = self._by_key.keys() - set(map(canonical, taken))
-        near = difflib.get_close_matches(canonical(name), keys, 1, cutoff=0.7)
-        return self.names[self._by_key[near[0]][0]] if near else None
+        near = difflib.get_close_matches(canonical(name), self._keys.keys() - set(map(canonical, taken)), 1, cutoff=0.7)
+        return self._keys[near[0]] if near else None
 
     def hint(self, name: str | None = None) -> str:
         if name and (near := self.nearest(name)):
@@ -89,6 +89,10 @@ class Table:
 
     def cells(self, column: int) -> list[str]:
         return numerals.cells_of(self._columns[column])
+
+    def clear(self, column: int, rows: NDArray[np.bool_]) -> None:
+        kept = ("" if is_gone else cell for cell, is_gone in zip(self.cells(column), rows, strict=True))
+        self._columns[column] = BOUNDARY.join(["", *kept, ""])
 
     def categories(self, column: int) -> tuple[list[str], NDArray[np.int64]]:
         """Return a column's different values in order, and each row's place among them."""
@@ -106,34 +110,28 @@ class Table:
                 return 2 * sum(map(numerals.is_quantity, filled)) > len(filled)
         return False
 
-    def numbers(self, column: int, name: str | None = None, allow_gaps: bool = False) -> NDArray[np.float64]:
+    def numbers(self, column: int, allow_gaps: bool = False) -> NDArray[np.float64]:
         """Return a column's numbers. A gap, such as an empty cell or NA, is refused or else NaN."""
-        try:
-            return numerals.parse(self._columns[column], lambda: self._decimal_marks, allow_gaps)
-        except numerals.BadNumberError as error:
-            raise self.error(error.row, f"{name or self.names[column]} {error}") from None
+        text, name = self._columns[column], self.names[column]
+        return numerals.parse(text, lambda: self._marks, allow_gaps, lambda row, why: self.error(row, f"{name} {why}"))
 
     def refuse_short_rows(self) -> None:
-        if len(self) and self._first_short_row is not None:
-            raise self.error(self._first_short_row, f"there are fewer values than the {len(self.names)} columns.")
+        if len(self) and self._short_rows:
+            raise self.error(self._short_rows[0], f"there are fewer values than the {len(self.names)} columns.")
 
     def refuse_totals(self, only_last: int | None = None) -> None:
-        """Refuse a row of sums. Where "average" may be a category, look only for a lone one in the last rows."""
-        for column in self._columns:
-            if numerals.has_only_digits(column):
-                continue
-            start = 0
-            if only_last is not None and len(self) > only_last:
-                start = len(column) - 1
-                for _ in range(only_last):
-                    start = column.rindex(BOUNDARY, 0, start)
-            for found in _TOTAL.finditer(column, start):
-                if only_last is None or column.count(found[0] + BOUNDARY) == 1:
-                    row = column.count(BOUNDARY, 0, found.start())
-                    raise self.error(row, "this looks like a total or an average. Remove or rename the row.")
+        """Refuse a row of sums. Where "average" may be a category, only one that ends the table, or a joined one."""
+        ends = [len(self), *self._joins]
+        footers = {end - back - 1 for end in ends for back in range(only_last or 0)}
+        for column, text in enumerate(self._columns):
+            for word, count in Counter([] if numerals.has_only_digits(text) else _TOTAL.findall(text)).items():
+                if only_last is None or count <= len(ends):
+                    rows = [row for row, cell in enumerate(self.cells(column)) if cell == word]
+                    if only_last is None or footers.issuperset(rows):
+                        raise self.error(rows[0], "this looks like a total or an average. Remove or rename the row.")
 
     @cached_property
-    def _decimal_marks(self) -> set[str]:
+    def _marks(self) -> set[str]:
         proofs = [(column, numerals.decimal_marks(text)) for column, text in enumerate(self._columns)]
         marks = {mark for column, found in proofs if found and self.is_numeric(column) for mark in found}
         # Semicolons are how spreadsheets save where the point marks thousands.
@@ -150,12 +148,21 @@ class Table:
             raise SettingError(f"{self.path} has a header but no rows.")
         del self._text
         pieces.reverse()
-        return [BOUNDARY.join([*pieces.pop(), ""]) for _ in self.names]
+        columns = [BOUNDARY.join([*pieces.pop(), ""]) for _ in self.names]
+        if self._joins and all(any(f"\0{name}\0" in text for text in columns) for name in self.names):
+            raise self.error(None, "a row may be this header again, since all its names are values too. Rename one.")
+        # A value may be a column's name too, as "smoker" under smoker. Then other rows have that row's values.
+        if 0 < (count := len(self._like_headers)) <= max(1, len(self._lines) // 10):
+            row = self._like_headers[0]
+            if all(cells.count(cells[row]) <= count for cells in map(numerals.cells_of, columns) if cells[row]):
+                raise self.error(row, _OTHER_HEADER)
+        return columns
 
     def _rows(self) -> Iterator[list[str]]:
         header, width = self._header, len(self.names)
-        keys, last_name = list(map(canonical, self.names)), header.names[width - 1]
-        lines = islice(self._text, header.line, None)
+        last_name, order = header.names[width - 1], None
+        is_name = lru_cache(_SAMPLED_CELLS)(lambda cell: canonical(cell) in self._keys or cell.strip() == last_name)
+        lines = islice(lines_of(self._text), header.line, None)
         reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
         following = header.line + 1
         try:
@@ -163,19 +170,38 @@ class Table:
                 line, following = following, header.line + reader.line_num + 1
                 if not (row and row[0].strip()) and not "".join(row).strip():
                     continue
-                if len(row) > width:
-                    if "".join(row[width:]).strip():
-                        problem = "there are more values than columns. Name every column, and quote any value with"
-                        raise SettingError(f"{self.path}, line {line}: {problem} {header.separator!r}.")
+                if len(row) > width and not "".join(row[width:]).strip():
                     del row[width:]
-                elif len(row) < width:
-                    if self._first_short_row is None:
-                        self._first_short_row = len(self._lines)
-                    row += [""] * (width - len(row))
-                if row[-1].strip() == last_name and list(map(canonical, row)) == keys:
-                    continue  # the header again, as in files that were joined
+                # Three cells are enough to tell nearly every row from the header of a file that was joined on.
+                first, middle, last = row[0], row[len(row) // 2], row[-1]
+                if (
+                    (not first[:1].isdigit() and is_name(first))
+                    or (not middle[:1].isdigit() and is_name(middle))
+                    or (is_name(last) if not last[:1].isdigit() else last.strip() == last_name)
+                ):
+                    if places := self._places_in(row):
+                        order = None if places == sorted(places) else places
+                        self._joins.append(len(self._lines))
+                        continue
+                    if 2 * len(set(filter(is_name, row))) >= len(row) and not any(map(numerals.is_quantity, row)):
+                        self._like_headers.append(len(self._lines))
                 self._lines.append(line)
-                yield row
+                if len(row) > width:
+                    is_header = len(self._lines) - 1 in self._like_headers
+                    raise self.error(-1, _OTHER_HEADER if is_header else _TOO_MANY.format(header.separator))
+                if len(row) < width:
+                    self._short_rows.append(len(self._lines) - 1)
+                    row += [""] * (width - len(row))
+                yield [row[place] for place in order] if order else row
         except csv.Error as error:
             problem = f"a quote is not closed, or a cell is too long ({error})"
             raise SettingError(f"{self.path}, line {following}: {problem}.") from None
+
+    def _places_in(self, row: list[str]) -> list[int] | None:
+        """If a row is the header again, in any order, return where it has each column."""
+        names = [" ".join(cell.split()) for cell in row]
+        free = {name: iter(self.closest(name)) for name in names}
+        columns = [next(free[name], -1) for name in names]
+        # Where the names are all numbers, the same in another order are a row like any other.
+        is_header = (sorted(columns) if self._keys else columns) == list(range(len(self.names)))
+        return np.argsort(columns).tolist() if is_header else None

@@ -11,40 +11,56 @@ from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
 from fedext.tables import Table
+from fedext.tables.names import lookalikes
 from fedext.tasks import table_columns as columns
-from fedext.tasks.data import REGRESSION, Data, Indices, group_by, hold_out, refuse_too_large
+from fedext.tasks.data import REGRESSION, Data, Indices, group_by, hold_out, zeros
 from fedext.tasks.table_columns import Description
+from fedext.wire.flower import log
 
-ENCODING_VERSION = 1
 _FOOTER_ROWS = 3
 
 
-def read_table_data(path: Path, label: str | None, client_column: str | None, ignored: Sequence[str] = ()) -> Data:
+def read_table_data(
+    path: Path,
+    label: str | None,
+    client_column: str | None,
+    ignored_columns: Sequence[str] = (),
+    missing_values: Sequence[str] = (),
+) -> Data:
     """Read a table whose `label` is to be predicted from all other columns but the client's and the ignored ones.
 
     A label that is a quantity is standardised like the inputs, so a squared error of 1 is that of guessing the mean.
+    Each of `missing_values` is CODE or COLUMN=CODE, and makes the cells that hold it gaps.
     """
-    table = Table(path, [name for name in (label, client_column, *ignored) if name])
+    table = Table(path, [name for name in (label, client_column, *ignored_columns) if name])
     if label is None:
         raise SettingError(f"{path} needs --label COLUMN, the column to predict. {table.hint()}")
     target = _column(table, label, "--label")
     client = None if client_column is None else _column(table, client_column, "--client-column")
-    left_out = {column for name in ignored for column in _columns(table, name, "--ignore-column")}
+    left_out = {column for name in ignored_columns for column in _columns(table, name, "--ignore-column")}
     if target == client or target in left_out:
         other = "--client-column" if target == client else "--ignore-column"
         raise SettingError(f"--label and {other} both name {table.names[target]}. Change one of them.")
     table.refuse_totals(only_last=_FOOTER_ROWS)
     table.refuse_short_rows()
     inputs = _input_columns(table, left_out | {target, client})
+    required = [target] if client is None else [target, client]
+    if pair := lookalikes(table.names[column] for column in (*required, *inputs)):
+        log.warning("%s: the columns %r and %r count as different.", table.where(), *pair)
+    missing = _clear_missing(table, missing_values, inputs, required)
     clients, owners = None, None
     if client is not None:
         clients, owners = columns.filled_categories(table, client)
         columns.warn_of_spellings(table, client, clients)
     train, test = _split(table, owners)
+    described = [columns.describe_label(table, target, train)]
+    described += [columns.describe_input(table, column, train) for column in inputs]
+    for column, description in zip([target, *inputs], described, strict=True):
+        description.update({"missing": missing[column]} if missing[column] else {})
     encoding: dict[str, Any] = {
-        "version": ENCODING_VERSION,
-        "label": columns.describe_label(table, target, train),
-        "columns": [columns.describe_input(table, column, train) for column in inputs],
+        "version": _version_for(described),
+        "label": described[0],
+        "columns": described[1:],
         "client_column": None if client is None else table.names[client],
         "clients": clients,
     }
@@ -56,12 +72,21 @@ def read_table_data(path: Path, label: str | None, client_column: str | None, ig
 
 def read_device_table(path: Path, encoding: Mapping[str, Any]) -> tuple[TensorDataset, TensorDataset]:
     """Read a device's own rows as the server read its table, and return those to train on and those held out."""
-    if encoding.get("version") != ENCODING_VERSION:
+    wanted: list[Description] = [encoding.get("label", {}), *encoding.get("columns", ())]
+    if encoding.get("version") != _version_for(wanted):
         raise SettingError(f"Cannot read {path}: the server has no table, or another release of fedext. Match them.")
-    wanted: list[Description] = [encoding["label"], *encoding["columns"]]
     table = Table(path, [encoding["label"]["name"]])
-    target, *inputs = (_column(table, description["name"], "the server's table") for description in wanted)
+    found: dict[int, Description] = {}
+    for description in wanted:
+        column = _column(table, description["name"], "the server's table")
+        if (first := found.setdefault(column, description)) is not description:
+            both = f"{first['name']!r} or {description['name']!r}"
+            raise table.error(None, f"{table.names[column]!r} may be the server's {both}. Name each exactly so.")
+    target, *inputs = found
+    table.refuse_totals(only_last=_FOOTER_ROWS)
     table.refuse_short_rows()
+    for column, description in found.items():
+        columns.clear_codes(table, column, description.get("missing", ()), is_required=column == target)
     if (client_column := encoding["client_column"]) and table.matches(client_column):
         names, codes = columns.filled_categories(table, _column(table, client_column, "the server's table"))
         if len(names) > 1:
@@ -71,11 +96,35 @@ def read_device_table(path: Path, encoding: Mapping[str, Any]) -> tuple[TensorDa
     return _encode(table, inputs, target, encoding, _split(table, None))
 
 
+def _version_for(descriptions: Sequence[Description]) -> int:
+    """A device that knows no codes for missing values must refuse the encoding, or it would train on them."""
+    return 2 if any("missing" in description for description in descriptions) else 1
+
+
+def _clear_missing(table: Table, texts: Sequence[str], inputs: list[int], required: list[int]) -> dict[int, list[str]]:
+    """Empty the cells that hold a code, and return the codes of each column."""
+    codes: dict[int, list[str]] = {column: [] for column in (*required, *inputs)}
+    declared = []
+    for text in texts:
+        name, _, code = (part.strip() for part in text.rpartition("="))
+        scope = [_column(table, name, "--missing-value")] if name else list(codes)
+        declared.append((text, code, scope))
+        for column in codes.keys() & scope:
+            codes[column].append(code)
+    found = {column: columns.clear_codes(table, column, own, column in required) for column, own in codes.items()}
+    for text, code, scope in declared:
+        if not any(code in found.get(column, ()) for column in scope):
+            raise SettingError(f"--missing-value {text} is in no cell that is read from {table.path}. Correct it.")
+    return codes
+
+
 def _columns(table: Table, name: str, source: str) -> list[int]:
     """Names that differ only in case or punctuation, such as x and X, are told apart by their exact spelling."""
-    if not (found := table.matches(name)):
+    if not (found := table.closest(name)):
         raise SettingError(f"{table.path} has no column {name!r}, which {source} names. {table.hint(name)}")
-    return [column for column in found if table.names[column] == name] or found
+    if len(spellings := dict.fromkeys(repr(table.names[column]) for column in found)) > 1:
+        raise table.error(None, f"{name!r}, which {source} names, may be {' or '.join(spellings)}. Spell it exactly.")
+    return found
 
 
 def _column(table: Table, name: str, source: str) -> int:
@@ -93,7 +142,7 @@ def _input_columns(table: Table, taken: set[int | None]) -> list[int]:
         if name:
             inputs.append(_column(table, name, "the header"))
         elif not _is_blank_or_row_numbers(table.cells(column)):
-            raise table.error(None, f"column {column + 1} has values but no name. Name it, or remove it.")
+            raise table.error(None, f"column {column + 1} has values but no name. Name it, or add --ignore-column ''.")
     if not inputs:
         raise SettingError(f"{table.path} has no column left to predict from. {table.hint()}")
     return inputs
@@ -101,7 +150,9 @@ def _input_columns(table: Table, taken: set[int | None]) -> list[int]:
 
 def _is_blank_or_row_numbers(cells: list[str]) -> bool:
     """pandas and R write their index as a column without a name."""
-    return not any(cells) or (all(map(str.isdecimal, cells)) and len(set(cells)) == len(cells))
+    if not all(map(str.isdecimal, cells)):
+        return not any(cells)
+    return len(set(cells)) == len(cells) or columns.counts_rows(np.array(cells, float))
 
 
 def _split(table: Table, owners: Indices | None) -> tuple[Indices, Indices]:
@@ -129,18 +180,15 @@ def _encode(
     table: Table, inputs: Sequence[int], target: int, encoding: Mapping[str, Any], parts: tuple[Indices, Indices]
 ) -> tuple[TensorDataset, TensorDataset]:
     widths = [columns.width_of(description) for description in encoding["columns"]]
-    refuse_too_large(len(table) * sum(widths), f"{table.path}, as {sum(widths):,} inputs a row,")
-    labels = columns.encode_label(table, target, encoding["label"])
-    features = [np.empty((len(rows), sum(widths)), np.float32) for rows in parts]
-    start = 0
-    for column, description, width in zip(inputs, encoding["columns"], widths, strict=True):
-        block = np.zeros((len(table), width), np.float32)
-        columns.encode_input(table, column, description, block)
-        for matrix, rows in zip(features, parts, strict=True):
-            matrix[:, start : start + width] = block[rows]
-        start += width
+    widest = f"{max(widths):,} of them from {table.names[inputs[widths.index(max(widths))]]}"
+    matrix = zeros((len(table), sum(widths)), f"{table.path}, as {sum(widths):,} inputs a row and {widest},")
+    rows = np.concatenate(parts)
+    labels = columns.encode_label(table, target, encoding["label"])[rows]
+    blocks = np.split(matrix, np.cumsum(widths)[:-1], axis=1)
+    for column, description, block in zip(inputs, encoding["columns"], blocks, strict=True):
+        columns.encode_input(table, column, description, rows, block)
     train, test = (
-        TensorDataset(torch.from_numpy(matrix), torch.from_numpy(labels[rows]))
-        for matrix, rows in zip(features, parts, strict=True)
+        TensorDataset(torch.from_numpy(matrix[part]), torch.from_numpy(labels[part]))
+        for part in (slice(len(parts[0])), slice(len(parts[0]), None))
     )
     return train, test

@@ -5,20 +5,22 @@ devices then encode by that description with the same code.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, TypeAlias
-from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedext.core.errors import SettingError
 from fedext.tables import Table
-from fedext.tables.numerals import GAPS, quoted
+from fedext.tables.names import appearance, lookalikes
+from fedext.tables.numerals import GAPS, is_quantity, quoted
 from fedext.tasks.data import Indices
 from fedext.wire.flower import log
 
-Description: TypeAlias = Mapping[str, Any]
+Description: TypeAlias = dict[str, Any]
 
 MAX_CATEGORIES = 1000
 _FEW_CATEGORIES = 20
@@ -26,15 +28,23 @@ _ROWS_FOR_A_CLASS = 5
 _FAR_DEVIATIONS = 5
 _LARGEST = 1e30  # its square is still a float64
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|row)$|^unnamed)|[a-z]I[dD]$")
+_ROW_NAMES = ("X", "V1", "...1", "#", "No", "No.", "Nr", "Nr.")  # R gives the first three to a column without a name
+_CODE = re.compile(r"-[1-9]|-?(9+[78]?|77+|88+|9+\.9+)")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_CURRENCY = r"USD|EUR|GBP|CHF|JPY|[A-Z]{0,2}[$€£¥₹]"
+_UNIT = r"(?!st$|nd$|rd$|th$)[^\d.,' /:-]\D{0,15}[23]?"
+_WITH_UNIT = re.compile(rf"({_CURRENCY})?[ \u200b-\u200f]?[-+<>]?\d[\d.,' ]{{0,30}}({_UNIT})?")
+_SURE_UNIT = re.compile(rf"{_CURRENCY}|kg|lbs?|[ckm]m|m[sl]|°[CF]?|mmHg|[kmµμ]?(g|mol|m)/\w+")
 
 
 def describe_input(table: Table, column: int, train: Indices) -> Description:
     name = table.names[column]
-    leave_out = f"--ignore-column {name if name.isidentifier() else repr(name)}"
+    leave_out = f"--ignore-column {shlex.quote(name)}"
     if not table.is_numeric(column):
         categories, _ = table.categories(column)
         if categories == [""]:
             raise SettingError(f"{table.path}: {name} is empty in every row. Leave it out with {leave_out}.")
+        _check_for_numbers(table, column, categories)
         if len(categories) == len(table) or _are_too_many(len(categories), len(table), rows_for_each=2):
             raise SettingError(
                 f"{table.path}: {name} has {len(categories):,} different texts in {len(table):,} rows, like an id or "
@@ -45,9 +55,11 @@ def describe_input(table: Table, column: int, train: Indices) -> Description:
     try:
         values = _numbers(table, column, allow_gaps=True)
     except SettingError as error:
-        raise SettingError(f"{error} Or leave the column out with {leave_out}.") from None
+        raise SettingError(f"{error} Declare a code with --missing-value, or use {leave_out}.") from None
     if _ID_NAME.search(name) and _are_whole(values) and len(np.unique(values)) == len(values):
         raise SettingError(f"{table.path}: {name} numbers the rows, like an id. Leave it out with {leave_out}.")
+    if (name in _ROW_NAMES or _ID_NAME.search(name)) and counts_rows(values):
+        log.warning("%s: %s seems to number the rows. If it does, leave it out with %s.", table.path, name, leave_out)
     if np.isnan(values[train]).all():
         raise SettingError(f"{table.path}: {name} has no number in any training row. Leave it out with {leave_out}.")
     return {"name": name, **_statistics(values[train]), "gaps": bool(np.isnan(values).any())}
@@ -67,14 +79,13 @@ def describe_label(table: Table, column: int, train: Indices) -> Description:
         label: dict[str, Any] = {"name": name, "classes": [int(value) for value in distinct]}
     else:
         label = {"name": name, "classes": filled_categories(table, column)[0]}
+        _check_for_numbers(table, column, label["classes"])
         if _are_too_many(len(label["classes"]), len(table), rows_for_each=2):
             count = f"{len(label['classes']):,} different texts in {len(table):,} rows"
             raise SettingError(f"{table.path}: {name} has {count}, too many for classes. Check --label.")
         warn_of_spellings(table, column, label["classes"])
     if len(label["classes"]) < 2:
-        raise SettingError(
-            f"{table.path}: {name} is the same in every row, so there is nothing to learn. Check --label."
-        )
+        raise SettingError(f"{table.path}: {name} is the same in every row, which teaches nothing. Check --label.")
     return label
 
 
@@ -82,32 +93,35 @@ def width_of(description: Description) -> int:
     return len(description["categories"]) if "categories" in description else 1 + description["gaps"]
 
 
-def encode_input(table: Table, column: int, description: Description, out: NDArray[np.float32]) -> None:
-    """Write a column's inputs into `out`, which is all zeros and `width_of(description)` wide."""
+def encode_input(table: Table, column: int, description: Description, rows: Indices, out: NDArray[np.float32]) -> None:
+    """Write a column's inputs, in the order of `rows`, into `out`, which is all zeros."""
     if "categories" in description:
-        out[np.arange(len(table)), _places(table, column, *table.categories(column), description["categories"])] = 1
+        places = _places(table, column, *table.categories(column), description["categories"])
+        out[np.arange(len(table)), places[rows]] = 1
         return
     values = _numbers(table, column, allow_gaps=True)
     if (gaps := np.isnan(values)).any() and not description["gaps"]:
         cause = "has no value, and the server's table has no gap in that column. Fill it in, or give that one a gap"
         raise table.error(int(gaps.argmax()), f"{table.names[column]} {cause}.")
+    _warn_of_codes(table, column, values[~gaps])
     scaled = _standardised(values, description)
     if not gaps.all() and abs(shift := np.median(scaled[~gaps])) > _FAR_DEVIATIONS:
         text = "%s: %s lies %.0f deviations from the mean of the server's table. Is it in the same unit?"
         log.warning(text, table.path, table.names[column], abs(shift))
-    out[:, 0] = np.where(gaps, 0, scaled)
+    out[:, 0] = np.where(gaps, 0, scaled)[rows]
     if gaps.any():
-        out[:, 1] = gaps
+        out[:, 1] = gaps[rows]
         text = "%s: %s has no value, in %d of %d rows. The model gets the mean there, and an input that marks the gap."
         log.warning(text, table.where(int(gaps.argmax())), table.names[column], gaps.sum(), len(table))
 
 
 def encode_label(table: Table, column: int, label: Description) -> NDArray[Any]:
-    if "classes" not in label:
-        return _standardised(_numbers(table, column), label).astype(np.float32)[:, None]
-    if isinstance(label["classes"][0], str):
+    if "classes" in label and isinstance(label["classes"][0], str):
         return _places(table, column, *filled_categories(table, column), label["classes"])
-    distinct, codes = np.unique(_numbers(table, column), return_inverse=True)
+    _warn_of_codes(table, column, values := _numbers(table, column))
+    if "classes" not in label:
+        return _standardised(values, label).astype(np.float32)[:, None]
+    distinct, codes = np.unique(values, return_inverse=True)
     return _places(table, column, distinct.tolist(), codes, label["classes"])
 
 
@@ -121,15 +135,74 @@ def filled_categories(table: Table, column: int) -> tuple[list[str], NDArray[np.
 def warn_of_spellings(table: Table, column: int, values: Sequence[str]) -> None:
     """Such values are not merged or dropped: a and A may be two letters, and NA may be Namibia."""
     name = table.names[column]
-    seen: dict[str, str] = {}
-    for value in values:
-        key = " ".join(normalize("NFKC", value).casefold().split()).rstrip(".")
-        if (first := seen.setdefault(key, value)) != value:
-            log.warning("%s: %s has both %r and %r, which count as different.", table.path, name, first, value)
-            break
+    if pair := lookalikes(values):
+        log.warning("%s: %s has both %r and %r, which count as different.", table.path, name, *pair)
     if (gap := next((value for value in values if value.lower() in GAPS - {"none"}), None)) is not None:
         where = table.where(table.cells(column).index(gap))
         log.warning("%s: %s is %s, which counts as a value of its own.", where, name, repr(gap) if gap else "empty")
+
+
+def clear_codes(table: Table, column: int, codes: Sequence[str], is_required: bool) -> set[str]:
+    """Empty the cells that hold a code for a missing value, and return the codes that some cell held."""
+    found = set()
+
+    def clear(code: str, rows: NDArray[np.bool_]) -> None:
+        if rows.any() and is_required:
+            problem = f"{table.names[column]} is {code}, a --missing-value. Remove the row, or declare COLUMN={code}."
+            raise table.error(int(rows.argmax()), problem)
+        if rows.any():
+            table.clear(column, rows)
+            found.add(code)
+
+    for code in codes:
+        names, places = table.categories(column)
+        clear(code, (np.array(list(map(appearance, names)), object) == appearance(code))[places])
+    for code in codes:  # -9 is also written -9.0
+        if _NUMBER.fullmatch(code) and table.is_numeric(column):
+            clear(code, table.numbers(column, allow_gaps=True) == float(code.replace(",", ".")))
+    return found
+
+
+def counts_rows(values: NDArray[np.float64]) -> bool:
+    """In joined files, the count starts again now and then."""
+    return bool(4 * (np.diff(values) != 1).sum() < len(values))
+
+
+def _check_for_numbers(table: Table, column: int, categories: Sequence[str]) -> None:
+    """Texts such as 52 kg lose their order as categories. A few, such as 36 months and 60 months, may be meant so."""
+    texts = [text for text in categories if text.lower() not in GAPS]
+    numbers = {text: found for text in texts if (found := _WITH_UNIT.fullmatch(" ".join(text.split())))}
+    units = Counter(found[1] or found[2] or "" for found in numbers.values())
+    if units.total() < 2 or 2 * units.total() <= len(texts):
+        return
+    (unit, count), name = units.most_common(1)[0], table.names[column]
+    example = next((text for text in (numbers if unit else texts) if not is_quantity(text)), texts[0])
+    row = int((table.categories(column)[1] == categories.index(example)).argmax())
+    remedy = "Write plain numbers, with any unit in the header, and declare a code for a gap with --missing-value."
+    if count > _FEW_CATEGORIES // 2 or _SURE_UNIT.fullmatch(unit):
+        raise table.error(row, f"{name} is {quoted(example)}, in a column of quantities. {remedy}")
+    log.warning("%s: %s is %s, so it counts as categories. %s", table.where(row), name, quoted(example), remedy)
+
+
+def _warn_of_codes(table: Table, column: int, values: NDArray[np.float64]) -> None:
+    """Surveys and instruments write a missing value as a number that lies apart from the real ones, such as -9."""
+    distinct, counts = np.unique(values, return_counts=True)
+    for ordered, times in ((distinct, counts), (distinct[::-1], counts[::-1])):
+        for size in range(min(3, len(distinct) - 2), 0, -1):  # there may be a few, such as 97, 98 and 99
+            codes, rest = [f"{code:.15g}" for code in ordered[:size]], ordered[size:]
+            gap, span, rows = abs(rest[0] - ordered[size - 1]), abs(rest[-1] - rest[0]), times[:size].sum()
+            is_apart = gap > max(span / 4, 3 * span / (len(rest) - 1))
+            if all(_CODE.fullmatch(code) or (code == "0" and len(rest) > _FEW_CATEGORIES) for code in codes):
+                is_only_negative = ordered[size - 1] < 0 <= rest[0] and len(rest) >= 5
+                is_code = (is_apart and gap > span) or (rows > size and (is_apart or is_only_negative))
+            else:
+                is_code = size == 1 and rows > 2 and len(rest) >= 5 and gap > span
+            if is_code:
+                name = table.names[column]
+                options = " ".join(f"--missing-value {shlex.quote(f'{name}={code}')}" for code in codes)
+                text = "%s: %s is %s in %d of %d rows, apart from its other values. If that means missing, add %s."
+                log.warning(text, table.path, name, " or ".join(codes), rows, len(table), options)
+                break
 
 
 def _places(table: Table, column: int, found: Sequence[Any], codes: Indices, known: Sequence[Any]) -> NDArray[np.int64]:

@@ -63,3 +63,49 @@ def test_a_fault_is_named_with_its_line(tmp_path, text, message):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"nowhere\.csv"):
         Fleet.from_csv(tmp_path / "nowhere.csv")
+
+
+def test_a_fleet_takes_links_in_any_form(tmp_path):
+    assert read(tmp_path, "seconds_per_step,bandwidth_kbps\n1,1000\n") == [(1, *[pytest.approx(1.024)] * 2)]
+    assert read(tmp_path, "seconds_per_step,down_mean_kBps,up_mean_kBps\n1,1000,500\n") == [
+        (1, pytest.approx(8.192), pytest.approx(4.096))
+    ]
+
+
+@pytest.mark.parametrize("name", ["down_MBps", "Up (MBps)", "down_MB/s", "down_kbps", "bandwidth_mbps"])
+def test_a_link_in_another_unit_is_refused(tmp_path, name):
+    with pytest.raises(ValueError, match=r"megabytes|if its unit differs"):
+        read(tmp_path, f"seconds_per_step,{name}\n1,2\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "ignored"),
+    [
+        ("seconds_per_step,latency\n1,2\n", "latency"),
+        ("seconds_per_step,uplink\n1,5 Mbit\n", "uplink"),
+        ("seconds_per_step,compute_ms_per_sample\n1,2\n", "compute_ms_per_sample"),
+        ("seconds_per_step,up_mbps,up_mpbs\n1,2,3\n", "up_mpbs"),
+        ("compute_ms_per_sample,dropout\n1,0.5\n", "dropout"),
+        ("name,tasks,seconds_per_step,notes\npi,4,1,on the shelf\n", None),
+    ],
+)
+def test_a_column_that_may_be_a_setting_is_not_passed_over(tmp_path, caplog, text, ignored):
+    read(tmp_path, text)
+    assert f"{ignored} is ignored" in caplog.text if ignored else not caplog.text
+
+
+def test_outages_follow_the_seed(tmp_path):
+    (path := tmp_path / "devices.csv").write_text("seconds_per_step,online_seconds,offline_seconds\n1,60,20\n1,60,20\n")
+    fleets = [Fleet.from_csv(path, seed=seed).devices for seed in (0, 1)]
+    assert fleets == [Fleet.scripted([1, 1]).with_churn(60, 20, seed).devices for seed in (0, 1)]
+    assert fleets[0] != fleets[1]
+
+
+def test_a_fleet_past_the_limit_is_refused(tmp_path, monkeypatch):
+    (path := tmp_path / "devices.csv").write_text(PLAIN)
+    for make in (Fleet.equal, Fleet.phones, Fleet.silos, lambda size: Fleet.from_csv(path, size)):
+        with pytest.raises(ValueError, match="10,000,000 devices at most"):
+            make(10**9)
+    monkeypatch.setattr("fedext.fleet.fleet.MAX_DEVICES", 1)
+    with pytest.raises(ValueError, match="over 1 devices"):
+        Fleet.from_csv(path)

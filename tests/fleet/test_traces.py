@@ -161,3 +161,71 @@ def test_the_published_traces_are_read_as_they_are():
             online[row["device"]] += int(row["end_s"]) - int(row["start_s"])
     assert [sum(end - start for start, end in own.windows) for own in availability(fleet)] == list(online.values())
     assert len({device.up_mbps for device in fleet.with_bandwidth(links)}) == len(links.read_text().splitlines()) - 1
+
+
+def linked(save, fleet, links):
+    fleet = Fleet.from_csv(save(fleet, "fleet.csv")).with_bandwidth(save(links))
+    return [device.down_mbps for device in fleet]
+
+
+NAMED = "name,seconds_per_step\npi,1\njetson,2\n"
+LINKS = "device,down_mbps,up_mbps\njetson,100,1\npi,8,1\n"
+
+
+@pytest.mark.parametrize(
+    ("fleet", "links"),
+    [
+        (NAMED, LINKS.replace("device", "hostname")),
+        (NAMED.replace("name", "hostname"), LINKS),
+        (NAMED, "id,board,down_mbps,up_mbps\n1,jetson,100,1\n2,pi,8,1\n"),
+        (NAMED, LINKS + "pi,8,1\n"),
+        (NAMED.replace("jetson", "Pi"), LINKS.replace("jetson", "Pi")),
+        ("name,seconds_per_step\n10.0.1.11,1\n10.0.11.1,2\n", "name,down_mbps,up_mbps\n10.0.11.1,100,1\n10.0.1.11,8,1"),
+    ],
+)
+def test_names_are_matched_under_any_header(save, fleet, links):
+    assert linked(save, fleet, links) == [8, 100]
+
+
+def test_names_that_match_none_are_reported(save, caplog):
+    assert linked(save, NAMED, LINKS.replace("jetson", "a").replace("pi", "b")) == [100, 8]
+    assert "none of the fleet's names" in caplog.text
+
+
+def test_a_missing_address_does_not_take_a_similar_ones_row(save):
+    with pytest.raises(SettingError, match=r"but not '10\.0\.11\.1'"):
+        linked(save, "name,seconds_per_step\n10.0.1.11,1\n10.0.11.1,2\n", "name,down_mbps,up_mbps\n10.0.1.11,8,1\n")
+
+
+@pytest.mark.parametrize("again", ["pi", "Pi", "pi\u200b", "p\u00a0i"])
+def test_a_device_with_two_links_is_refused(save, again):
+    with pytest.raises(SettingError, match="names a device twice"):
+        linked(save, NAMED, f"{LINKS}{again},9,1\n")
+
+
+def test_a_name_twice_among_drawn_links_is_reported(save, caplog):
+    Fleet.equal(2).with_bandwidth(save(LINKS + "Pi,9,1\n"))
+    assert "names a device twice" in caplog.text
+
+
+@pytest.mark.parametrize("again", ["Pi", "pi\u200b"])
+def test_a_trace_with_two_spellings_of_a_device_is_refused(save, again):
+    for fleet in (Fleet.equal(2), Fleet.from_csv(save(NAMED))):
+        with pytest.raises(SettingError, match="has both"):
+            fleet.with_availability(save(TRACE.replace("pi,90", f"{again},90")))
+
+
+def test_a_trace_in_unix_timestamps_needs_a_start(save):
+    path = save("device,start_s,end_s\na,1700000010,1700000020\nb,1700000000,1700000005\n")
+    with pytest.raises(SettingError, match=r"Unix timestamp.* the earliest, 1700000000,"):
+        Fleet.equal(2).with_availability(path)
+    with pytest.raises(SettingError, match="every window has ended"):
+        Fleet.equal(2).with_availability(path, start=1.7e12)
+    fleet = Fleet.equal(2).with_availability(path, start=1_700_000_000)
+    assert availability(fleet) == [Availability([(10, 20)]), Availability([(0, 5)])]
+
+
+def test_what_a_trace_cannot_follow_is_reported(save, caplog):
+    Fleet.equal(2).with_availability(save("device,start_s,end_s,repeat\na,0,9,60\nb,1700000000,1700000005,60\n"))
+    assert "repeat is ignored" in caplog.text
+    assert "line 3: 'b' first comes online after years" in caplog.text

@@ -209,3 +209,196 @@ def test_a_device_warns_of_a_column_in_another_unit(save, warnings):
     in_months = [[row[0], str(12 * float(row[1])), *row[2:]] for row in ROWS if row[0] == "Malmö"]
     read_device_table(save(HEADER + lines(in_months)), encoding)
     assert "age lies" in warnings.text
+
+
+TEXTS = [("ab"[i % 2], ("red", "blue", "green")[i % 3], ("well", "ill")[i % 5 == 0]) for i in range(30)]
+
+
+def joined(header, order, first="site,colour,outcome\n"):
+    return first + lines(TEXTS[:12]) + header + "\n" + lines([row[c] for c in order] for row in TEXTS[12:])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        joined("outcome,site,colour", (2, 0, 1)),
+        joined("colour,site,outcome", (1, 0, 2)),
+        joined("SITE,Colour ,OUTCOME,,", (0, 1, 2)),
+        joined('\ufeff"Outcome","Colour","Site"', (2, 1, 0)) + "\x1a",
+        "".join(",site,colour,outcome\n" + lines((i + 1, *r) for i, r in enumerate(p)) for p in (TEXTS[:9], TEXTS[9:])),
+    ],
+    ids=["rotated", "swapped", "case", "marks", "row numbers"],
+)
+def test_joined_tables_are_aligned_by_name(save, text):
+    plain = read_table_data(save("site,colour,outcome\n" + lines(TEXTS)), "outcome", "site")
+    data = read_table_data(save(text), "outcome", "site")
+    assert (data.digest, data.encoding) == (plain.digest, plain.encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (joined("site,color,outcome", (0, 1, 2)), "line 14: this looks like a header"),
+        (joined("result,site,colour", (2, 0, 1)), "line 14: this looks like a header"),
+        (joined("outcome,site", (2, 0)), "line 14: this looks like a header"),
+        (joined("site,colour,size,outcome", (0, 1, 1, 2)), "line 14: this looks like a header"),
+        (joined("Total,x,ill\nsite,colour,outcome", (0, 1, 2)), "line 14: this looks like a total"),
+        ('"site" "colour" "outcome"\n"1" "a" "red" "ill"\n', "line 2: .* R's row names"),
+    ],
+    ids=["renamed", "renamed and moved", "fewer", "more", "total", "write.table"],
+)
+def test_tables_that_do_not_join_are_refused(save, text, message):
+    with pytest.raises(SettingError, match=message):
+        read_table_data(save(text), "outcome", "site")
+
+
+def test_a_value_may_be_its_columns_name(save):
+    rows = [("smoker" * (i % 2), "cough" * (i % 3 == 0), "ab"[i % 5 == 0]) for i in range(60)]
+    data = read_table_data(save("smoker,cough,y\n" + lines(rows)), "y", None)
+    assert len(data.train) + len(data.test) == 60
+
+
+def test_a_row_that_may_be_the_header_is_refused(save):
+    with pytest.raises(SettingError, match="a row may be this header again"):
+        read_table_data(save("a,y\n" + "a,a\ny,y\n" * 5 + "y,a\n"), "y", None)
+
+
+def column_of(values, name="x"):
+    return f"{name},y\n" + lines((values[i % len(values)], "ab"[i % 2]) for i in range(100))
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["52 kg", "61 kg"],
+        ["52kg", "115 lb", "NA"],
+        ["37.5°C", "38°C"],
+        ["USD 5", "USD 7"],
+        ["5\u00a0mg/dL", "7\u00a0mg/dL"],
+        [f"{i} visits" for i in range(11)],
+        [f"\u200e{i}" for i in range(11)],
+        [*range(11), *["not asked"] * 14],
+    ],
+)
+def test_quantities_do_not_become_categories(save, values):
+    with pytest.raises(SettingError, match=r"line \d+: x is .*, in a column of quantities"):
+        read_table_data(save(column_of(values)), "y", None)
+    with pytest.raises(SettingError, match="x is "):
+        read_table_data(save(column_of(values)), "x", None)
+
+
+@pytest.mark.parametrize(
+    ("values", "is_doubtful"),
+    [(["36 months", "60 months"], True), (["1st", "2nd"], False), (["20-29", "30-39"], False), (["c1", "c2"], False)],
+)
+def test_a_few_texts_with_numbers_are_categories(save, warnings, values, is_doubtful):
+    assert read_table_data(save(column_of(values)), "y", None).encoding["columns"][0]["categories"] == values
+    assert bool(warnings.text) == is_doubtful
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["New York", "New\u00a0York"],
+        ["Oslo", "Oslo\u200b"],
+        ["Zürich", "ZÃ¼rich"],
+        ["\N{FULLWIDTH LATIN CAPITAL LETTER A}", "A"],
+    ],
+)
+def test_values_that_look_alike_are_reported(save, warnings, values):
+    read_table_data(save(column_of(values)), "y", None)
+    assert all(repr(value) in warnings.text for value in values)
+
+
+def test_clients_and_columns_that_look_alike_are_reported(save, warnings):
+    read_table_data(save("site,Y\u200b,y\n" + "1,1,a\n01,2,b\n" * 5), "y", "site")
+    assert "site has both '01' and '1'" in warnings.text
+    assert r"the columns 'y' and 'Y\u200b'" in warnings.text
+
+
+def test_row_numbers_that_r_has_named_are_reported(save, warnings):
+    read_table_data(save(column_of(range(1, 51), "X")), "y", None)
+    assert "--ignore-column X" in warnings.text
+
+
+CELLS = "CD4+,CD4-,y\n" + "1,2,a\n3,5,b\n" * 5
+
+
+@pytest.mark.parametrize(("ignored", "kept"), [("cd4+", "CD4-"), ("Cd4 -", "CD4+"), ("CD4+", "CD4-")])
+def test_a_sign_tells_columns_apart(save, ignored, kept):
+    data = read_table_data(save(CELLS), "y", None, [ignored])
+    assert [column["name"] for column in data.encoding["columns"]] == [kept]
+
+
+def test_a_name_that_fits_two_columns_or_the_wrong_one_is_refused(save):
+    with pytest.raises(SettingError, match=r"may be 'CD4\+' or 'CD4-'"):
+        read_table_data(save(CELLS), "y", None, ["cd4"])
+    encoding = read_table_data(save(CELLS), "y", None).encoding
+    for name, message in (("CD4-", r"no column 'CD4\+'"), ("CD4", r"may be the server's 'CD4\+' or 'CD4-'")):
+        with pytest.raises(SettingError, match=message):
+            read_device_table(save(CELLS.replace("CD4+,CD4-", f"{name},other")), encoding)
+
+
+CODED = [-9 if i % 5 == 0 else 200 + i for i in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("values", "code"),
+    [
+        (CODED, "-9"),
+        ([*range(18, 90), -1, -1], "-1"),
+        ([*range(18, 90), 999], "999"),
+        ([1, 2, 3, 4, 5, 98, 99], "98"),
+        ([0, 1, 9], "9"),
+        ([*range(80, 150), 0, 0], "0"),
+        ([*range(20), 65535], "65535"),
+    ],
+)
+def test_a_code_for_a_missing_value_is_reported(save, warnings, values, code):
+    read_table_data(save(column_of(values)), "y", None)
+    assert f"--missing-value x={code}" in warnings.text
+
+
+@pytest.mark.parametrize("values", [range(100), range(-9, 10), [-1, 0, 1], [0, 50, 100], [1, 2, 4, 8], [0, 1]])
+def test_plain_numbers_are_no_code(save, warnings, values):
+    read_table_data(save(column_of(values)), "y", None)
+    assert not warnings.text
+
+
+@pytest.mark.parametrize(
+    ("written", "declared"), [("-9", "-9"), ("-9.0", "X = -9"), ("Not asked", "not asked"), ("#DIV/0!", "x=#DIV/0!")]
+)
+def test_a_declared_code_is_a_gap_on_the_server_and_on_a_device(save, written, declared):
+    plain = read_table_data(save(column_of(CODED).replace("-9", "NA")), "y", None)
+    path = save(column_of(CODED).replace("-9", written))
+    data = read_table_data(path, "y", None, missing_values=(declared,))
+    assert data.digest == plain.digest
+    train, _ = read_device_table(path, json.loads(json.dumps(data.encoding)))
+    assert torch.equal(train.tensors[0], plain.train.tensors[0])
+    assert (plain.encoding["version"], data.encoding["version"]) == (1, 2)
+    assert list(plain.encoding["columns"][0]) == ["name", "mean", "scale", "gaps"]
+
+
+def test_a_code_for_one_column_leaves_the_others(save):
+    data = read_table_data(save("a,b,y\n" + "9,9,u\n1,1,v\n2,2,v\n" * 5), "y", None, missing_values=("a=9",))
+    assert [column["gaps"] for column in data.encoding["columns"]] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ("-99", "--missing-value -99 is in no cell"),
+        ("y=-9", "--missing-value y=-9 is in no cell"),
+        ("z=-9", "no column 'z', which --missing-value names"),
+        ("b", "line 3: y is b, a --missing-value"),
+    ],
+)
+def test_a_code_that_cannot_be_followed_is_refused(save, declared, message):
+    with pytest.raises(SettingError, match=message):
+        read_table_data(save(column_of(CODED)), "y", None, missing_values=(declared,))
+
+
+def test_a_table_that_encodes_to_more_than_the_memory_is_refused(save, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda name: 60)  # 60 pages of 60 bytes, for 100 rows of 10 floats
+    with pytest.raises(SettingError, match=r"10 of them from x, would take .* this machine has"):
+        read_table_data(save(column_of("abcdefghij")), "y", None)

@@ -1,7 +1,7 @@
 """The data that a device trains on, as its node config names it."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,10 +16,10 @@ from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
 from fedext.tasks import datasets
-from fedext.tasks.data import REGRESSION
-from fedext.tasks.recoding import recoded
+from fedext.tasks.data import REGRESSION, refuse_too_large
 from fedext.tasks.references import resolve, search_in
 from fedext.tasks.table import read_device_table
+from fedext.wire.flower import log
 
 TrainAndTest: TypeAlias = tuple[Any, Any]
 
@@ -68,30 +68,66 @@ def _read_folder(path: Path, brief: Brief) -> TrainAndTest:
     data = datasets.load(brief.dataset, path)
     if not brief.encoding:
         return data.train, data.test
-    train, test = (recoded(part, data.encoding, brief.encoding, path) for part in (data.train, data.test))
+    train, test = (_recoded(part, data.encoding, brief.encoding, path) for part in (data.train, data.test))
     return train, test
+
+
+def _recoded(
+    examples: TensorDataset, own: Mapping[str, Any], wanted: Mapping[str, Any], source: object
+) -> TensorDataset:
+    """Number and scale images, speech or text by the server's encoding, `wanted`, rather than by their `own`."""
+    inputs, targets = examples.tensors
+    if "characters" in wanted:
+        tokens = _positions(own["characters"], wanted["characters"], "character", source)
+        return TensorDataset(tokens[inputs], tokens[targets])
+    if len(own["means"]) != len(wanted["means"]):
+        raise SettingError(f"{source} has {len(own['means'])} channels, and the server's data {len(wanted['means'])}.")
+    # There is a mean for each channel of an image, or else for each row of MFCCs.
+    shape = (-1, 1, 1) if len(own["means"]) == inputs.shape[1] else (-1, 1)
+    mean, sd, new_mean, new_sd = (
+        torch.tensor(encoding[key]).view(shape) for encoding in (own, wanted) for key in ("means", "sds")
+    )
+    classes = _positions(own["classes"], wanted["classes"], "class", source)
+    return TensorDataset((inputs * sd + mean - new_mean) / new_sd, classes[targets])
+
+
+def _positions(names: Sequence[str], among: Sequence[str], kind: str, source: object) -> torch.Tensor:
+    position = {name: index for index, name in enumerate(among)}
+    for name in (name for name in names if name not in position):
+        raise SettingError(
+            f"{source} has the {kind} {name!r}, which the server's data lacks. Remove it, or add it there."
+        )
+    return torch.tensor([position[name] for name in names])
 
 
 def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
     try:
+        with zipfile.ZipFile(path) as archive:
+            refuse_too_large(sum(member.file_size for member in archive.infolist()) // 4, path)
         with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile):
+            arrays = {name: np.asarray(file[name]) for name in file if name in ("x", "y", "x_test", "y_test")}
+            if unread := file.keys() - arrays.keys():
+                log.warning("%s: %s is ignored. Only x, y, x_test and y_test count.", path, ", ".join(sorted(unread)))
+    except SettingError:
+        raise
+    except Exception as error:  # damage shows as an error of zipfile, zlib, NumPy or Python's own parser
         raise SettingError(
-            f"{path} is not a .npz file of numbers. Write it with numpy.savez(path, x=x, y=y)."
+            f"{path} is damaged, or is not a .npz file of numbers: {' '.join(str(error).split()).rstrip('.')}. "
+            "Write it with numpy.savez(path, x=x, y=y)."
         ) from None
     sets = []
     for suffix in ("", "_test") if {"x_test", "y_test"} & arrays.keys() else ("",):
         x, y = arrays.get(f"x{suffix}"), arrays.get(f"y{suffix}")
         if x is None or y is None or x.ndim < 2 or y.shape != (len(x),):
             raise SettingError(f"{path} must hold x{suffix} and y{suffix}, with one label for each example.")
-        if x.dtype.kind != "f" or y.dtype.kind not in "iu" or not np.isfinite(x).all():
+        refuse_too_large(x.size, path)
+        if x.dtype.kind != "f" or y.dtype.kind not in "iu" or not np.isfinite(x := x.astype(np.float32)).all():
             raise SettingError(
                 f"{path}: x{suffix} must be finite floats, scaled as the server's data, and y{suffix} integers."
             )
         fits = [size for size in x.shape[1:] if size > 1] == [size for size in brief.input_shape if size > 1]
         inputs = x.reshape(len(x), *brief.input_shape) if fits else x
-        sets.append(TensorDataset(torch.from_numpy(inputs.astype(np.float32)), torch.from_numpy(y.astype(np.int64))))
+        sets.append(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(y.astype(np.int64))))
     return sets[0], sets[1] if len(sets) > 1 else []
 
 
