@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import os
 import sys
@@ -6,14 +7,17 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-# Flower reads these as it is imported.
-_flower_home = tempfile.TemporaryDirectory(prefix="fedext-flwr-")
+# Libraries read these as they are imported. Each worker of pytest-xdist has a folder of its own.
+_home = tempfile.TemporaryDirectory(prefix="fedext-")
 os.environ.update(
     FLWR_TELEMETRY_ENABLED="0",
     FLWR_DISABLE_UPDATE_CHECK="1",
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
-    FLWR_HOME=_flower_home.name,
+    FLWR_HOME=_home.name,
     RAY_USAGE_STATS_ENABLED="0",
+    RAY_TMPDIR=_home.name,  # or Flower's Ray would join the cluster of a test that runs beside it
+    RAY_worker_niceness="0",  # at Ray's 15, its workers would starve beside other tests
+    OMP_WAIT_POLICY="PASSIVE",  # PyTorch's idle threads would spin on cores that other tests need
 )
 
 settings.register_profile(
@@ -21,6 +25,16 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("seeded"), derandomize=False, max_examples=1000)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # spares each later garbage collection a walk through all that PyTorch and Flower have imported
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """Leave out report.html and its figures, which take longer to draw than a small run takes. The tables stay."""
+    monkeypatch.setattr("fedext.report.page.write_page", lambda *_: None)
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from fedext import Fleet, TimedResult, simulate
 
 
 def record(arrays):
-    return ArrayRecord({name: Array(np.asarray(value)) for name, value in arrays.items()})
+    return ArrayRecord({name: Array.from_numpy_ndarray(np.asarray(value)) for name, value in arrays.items()})
 
 
 def arrays_of(array_record):
@@ -47,7 +47,7 @@ class Call:
 
     @property
     def w(self):
-        return self.arrays["w"]
+        return self.message.content["arrays"]["w"].numpy()
 
     def reply(self, w=None, **metrics):
         arrays = w if isinstance(w, dict) else {"w": self.w if w is None else np.broadcast_to(w, self.w.shape) * 1.0}

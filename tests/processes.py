@@ -1,7 +1,23 @@
-"""Looks at the processes that a test has started."""
+"""Looks at the processes that a test has started, and finds ports for them."""
 
+import random
+import socket
 import subprocess
 import time
+from contextlib import suppress
+
+
+def quiet_port():
+    """Return a free port whose successor is free too, as Flower 1.39 needs.
+
+    Both lie below the ports that Linux hands out, so that no connection of another test takes them in the meantime.
+    """
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000, 2)
+        with suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("127.0.0.1", port))
+            second.bind(("127.0.0.1", port + 1))
+            return port
 
 
 def living():

@@ -15,7 +15,7 @@ import pytest
 
 from fedext.store.folder import read_events
 from tests.helpers import assert_lawful
-from tests.processes import descendants, wait_until
+from tests.processes import descendants, quiet_port, wait_until
 
 pytestmark = pytest.mark.slow
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -30,9 +30,7 @@ def is_listening(port):
 @pytest.fixture(scope="module")
 def flwr_run(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = quiet_port()
     (home / "config.toml").write_text(
         f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from fedext.deploy.processes import free_port
 from fedext.store.folder import read_events
+from tests.processes import quiet_port
 from tests.report.runs import read_csv
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +34,7 @@ def run(command, folder):
 
 @pytest.mark.slow
 def test_a_table_becomes_a_report_and_then_a_deployment(tmp_path):
-    page = (ROOT / "docs" / "tutorial.md").read_text().replace("9092", str(free_port()))
+    page = (ROOT / "docs" / "tutorial.md").read_text().replace("9092", str(quiet_port()))
     for before, kind, text in re.findall(r"(.*?)^```(\w+)\n(.*?)^```", page, re.S | re.M):
         if saved := re.search(r"Save this as `(.*?)`", before):
             (tmp_path / saved[1]).write_text(text)

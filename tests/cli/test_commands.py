@@ -55,6 +55,7 @@ def test_every_strategy_learns_with_its_defaults_and_evaluates_on_the_clients(na
     assert float(row["client_accuracy"]) == pytest.approx(float(row["final_accuracy"]))
 
 
+@pytest.mark.usefixtures("no_page")
 def test_with_rounds_the_others_get_the_first_strategys_time_for_each_seed(tmp_path):
     strategies = ["--strategy", "fedavg", "--strategy", "FedBuff"]
     assert main(["compare", *strategies, *QUICK, "--seed", "1", "--seed", "2", "--out", "o"]) == 0
@@ -138,7 +139,9 @@ def test_without_out_each_run_gets_a_new_folder(tmp_path):
     assert len(list(tmp_path.glob("runs/*/report.html"))) == 2
 
 
-@pytest.mark.parametrize(("workers", "interruption"), [(0, signal.SIGTERM), (2, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("workers", "interruption"), [(0, signal.SIGTERM), pytest.param(2, signal.SIGINT, marks=pytest.mark.slow)]
+)
 def test_an_interruption_leaves_a_readable_folder_and_no_worker(tmp_path, workers, interruption):
     folder = tmp_path / "o" / "fedbuff-seed0"
     command = [sys.executable, "-m", "fedext", "run", "--max-seconds", "1e6", "--workers", str(workers), "--out", "o"]

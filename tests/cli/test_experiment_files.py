@@ -88,6 +88,7 @@ def test_deploying_needs_one_of_the_files_strategies(file, tmp_path, capsys):
     assert not (tmp_path / "o").exists()
 
 
+@pytest.mark.usefixtures("no_page")
 def test_run_resumes_and_refuses_another_task(file, tmp_path, capsys):
     command = ["run", str(file), "--strategy", "fedbuff", "--evaluate-every", "2"]
     assert main([*command, "--rounds", "8", "--out", "unbroken"]) == 0

@@ -57,11 +57,10 @@ def follow(name):
 
 
 @pytest.fixture(autouse=True)
-def _in_a_scratch_folder(tmp_path, monkeypatch):
+def _in_a_scratch_folder(tmp_path, monkeypatch, no_page):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr("fedext.report.page.write_page", lambda *_: None)
     (tmp_path / "study").mkdir()
     (tmp_path / "study" / "own_code.py").write_text(OWN_CODE)
     yield

@@ -34,6 +34,7 @@ SCHEDULERS = {
         ("fedbuff", "off", "inverse:0.5"),
     ],
 )
+@pytest.mark.usefixtures("no_page")
 def test_one_client_with_full_batches_is_pytorchs_sgd(tmp_path, strategy, stack, schedule):
     options = "--clients 1 --partition iid --model linear --batch-size 2000 --local-steps 3 --rounds 5 --lr 0.4"
     options += f" --momentum 0.5 --weight-decay 0.1 --lr-schedule {schedule} --strategy {strategy} --stack {stack}"
@@ -82,6 +83,7 @@ def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
         assert {tuple(examples[0][0][0].nonzero()[0].tolist()) for _ in range(400)} == places
 
 
+@pytest.mark.usefixtures("no_page")
 def test_augmentation_is_repeatable_and_leaves_evaluation_alone(tmp_path):
     def run(name, *options):
         assert main(["run", "--clients", "2", "--rounds", "2", *options, "--out", str(tmp_path / name)]) == 0
@@ -95,6 +97,7 @@ def test_augmentation_is_repeatable_and_leaves_evaluation_alone(tmp_path):
 
 
 @pytest.mark.parametrize("change", ["--momentum 0.5", "--lr-schedule step:1,0.5", "--augment flip"])
+@pytest.mark.usefixtures("no_page")
 def test_a_run_does_not_resume_with_other_training(tmp_path, capsys, change):
     command = ["run", "--clients", "2", "--out", str(tmp_path)]
     assert main([*command, "--rounds", "2"]) == 0

@@ -15,11 +15,10 @@ import pytest
 from fedext.cli import main
 from fedext.deploy.bundles import DeviceBundle
 from fedext.deploy.node.supervisor import supernode
-from fedext.deploy.processes import free_port
 from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
 from tests.helpers import assert_lawful
-from tests.processes import descendants, living, wait_until
+from tests.processes import descendants, living, quiet_port, wait_until
 from tests.report.runs import read_csv
 
 pytestmark = pytest.mark.slow
@@ -57,7 +56,7 @@ def cut_the_power(process):
 
 @pytest.fixture
 def lab(tmp_path):
-    port = str(free_port())
+    port = str(quiet_port())
     assert main(["deploy", "init", str(tmp_path / "lab"), *NAMES, "--host", "127.0.0.1", "--port", port]) == 0
     return tmp_path / "lab"
 
@@ -180,6 +179,7 @@ def test_every_strategy_runs_and_one_command_cleans_up_after_itself(start, tmp_p
     assert wait_until(lambda: not children.keys() & living().keys(), 20)
 
 
+@pytest.mark.transport
 def test_an_unregistered_key_is_turned_away_and_a_dead_superlink_is_replaced(lab, start, tmp_path):
     key = (lab / "server" / "devices" / "bo.pub").rename(tmp_path / "bo.pub")
     (lab / "server" / "devices" / "cy.pub").unlink()

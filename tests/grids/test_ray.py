@@ -47,6 +47,7 @@ class TestOnWorkers:
         play(FedOpt(), [1] * 12, num_rounds=3, workers=2)
         assert [value["w"].numpy().item() for value in stored if not isinstance(value, bytes)] == [0, 1, 2]
 
+    @pytest.mark.usefixtures("no_page")
     def test_compare_runs_side_by_side_and_writes_the_same_files(self, tmp_path):
         options = "--strategy fedavg --strategy compass --seed 1 --seed 2 --rounds 3 --clients 4"
         for workers in ("0", "2"):
@@ -116,6 +117,7 @@ def test_two_actors_on_two_nodes_are_always_apart():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_page")
 def test_a_cluster_of_two_nodes_shares_the_work_and_changes_no_result(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

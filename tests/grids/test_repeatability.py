@@ -105,6 +105,7 @@ class TestOnWorkers:
             play(FedBuff(), [1], client(lambda call: lock.locked()), num_rounds=1, workers=1)
 
 
+@pytest.mark.slow
 def test_five_simulations_leave_no_process_behind():
     before = descendants(os.getpid())
     for _ in range(5):

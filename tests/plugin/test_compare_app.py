@@ -97,6 +97,7 @@ def test_a_fault_in_the_app_gets_one_line(tmp_path, capsys, name, code, options,
     assert message in line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", ["sklearn", "numpy-latency"])
 def test_apps_without_pytorch_work_where_it_is_absent(tmp_path, example):
     code = f"""

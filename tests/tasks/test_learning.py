@@ -25,7 +25,16 @@ def write_text(folder):
         ("speech-commands", write_speech, "natural", "keyword", 0.1, 2, 8),
         ("images", lambda folder: write_images(folder, each=10), "iid", "cnn", 0.05, 2, 8),
         # Batch norm's running statistics take this long to settle, in plain PyTorch too.
-        ("images", lambda folder: write_images(folder, each=30), "iid", "resnet20", 0.01, 8, 40),
+        pytest.param(
+            "images",
+            lambda folder: write_images(folder, each=30),
+            "iid",
+            "resnet20",
+            0.01,
+            8,
+            40,
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_easy_task_is_learnt(tmp_path, dataset, write, partition, model, lr, batch_size, rounds):
