@@ -1,6 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Many tests only wait, so three workers suit two cores.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+# The tests start hundreds of Pythons, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # The oldest Flower that the strategies support, and the last one whose SuperNodes use gRPC.
 OLDEST := .venv/flwr-1.31.0
@@ -15,20 +20,20 @@ demo: $(INSTALLED)
 	$(BIN)/fedext compare
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow --durations 10
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest tests/plugin tests/runtime/test_subclasses.py tests/runtime/test_real_time.py \
 		tests/strategies/test_oracle.py tests/grids/test_virtual_grid.py tests/grids/test_flower_strategies.py
 
 test-grpc: $(GRPC)/.installed
-	$(GRPC)/bin/python -m pytest tests/deploy
+	$(GRPC)/bin/python -m pytest tests/deploy -m "not slow or transport"
 
-test-wheel:
-	PYTHON=$(PYTHON) .ci/wheel
+test-wheel: $(INSTALLED)
+	.ci/wheel
 
 # Every file in studies/, going on from what is done. Without FASHION_MNIST_DIR, the data is downloaded.
 claims: $(patsubst studies/%.toml,claim-%,$(wildcard studies/*.toml))
