@@ -14,7 +14,7 @@ GRPC := .venv/flwr-1.39.0
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-slow test-oldest test-grpc test-wheel claims bench lint install
+.PHONY: demo test test-slow test-oldest test-grpc test-wheel claims bench docs lint install
 
 demo: $(INSTALLED)
 	$(BIN)/fedext compare
@@ -45,6 +45,9 @@ claim-%: studies/%.toml $(INSTALLED)
 bench: $(FLOWER)/.installed $(PFL)/.installed
 	$(BIN)/python -m benchmarks.speed $(FLOWER)/bin/python $(PFL)/bin/python
 	$(BIN)/python -m benchmarks.populations
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/options.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

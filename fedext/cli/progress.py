@@ -22,6 +22,7 @@ class Progress:
     def __init__(self, metric: str | None) -> None:
         self._metric = metric
         self._prefix = ""
+        self._warnings: set[str] = set()
         self._sweeps: dict[str, rich.progress.TaskID] = {}
         self._console = console(stderr=True)
         self._bars = rich.progress.Progress(
@@ -42,7 +43,9 @@ class Progress:
             self._bars.stop()
 
     def warn(self, text: str) -> None:
-        self._console.print(self._prefix + text, style="yellow", soft_wrap=not self._console.is_terminal)
+        if (line := self._prefix + text) not in self._warnings:  # a fleet's file is read once for each seed
+            self._warnings.add(line)
+            self._console.print(line, style="yellow", soft_wrap=not self._console.is_terminal)
 
     def tuned(self, name: str, done: int, total: int, best: str) -> None:
         if name not in self._sweeps:

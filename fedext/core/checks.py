@@ -10,6 +10,8 @@ from fedext.core.errors import SettingError
 
 T = TypeVar("T")
 
+MAX_DEVICES = 10_000_000
+
 
 def whole(name: str, value: object, at_least: int = 1) -> int:
     if type(value) is int and value >= at_least:

@@ -39,10 +39,6 @@ def lower_is_better(metric: str, better: str | None = None) -> bool | None:
     return None if twist or (lower == higher and not loss_of) else lower
 
 
-def is_lower_better(metric: str) -> bool:
-    return bool(lower_is_better(metric))
-
-
 def main_metric(names: Collection[str]) -> str | None:
     """Pick the metric to show: an accuracy, or else a loss, or else the first."""
     return min(names, key=lambda name: (not is_accuracy(name), "loss" not in name), default=None)

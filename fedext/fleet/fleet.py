@@ -7,14 +7,13 @@ from os import PathLike
 from typing import Any, Literal
 
 from fedext.core import checks, draws
+from fedext.core.checks import MAX_DEVICES
 from fedext.core.errors import SettingError
 from fedext.fleet.availability import churn
 from fedext.fleet.device import Device, Variation
 from fedext.fleet.fleet_file import TRAINING_OVER_INFERENCE, FleetFile
 from fedext.fleet.traces import read_bandwidth, read_trace
 from fedext.tables.names import Names
-
-MAX_DEVICES = 10_000_000
 
 # Phones: inference time per example from AI Benchmark and bandwidth from MobiPerf, as FedScale publishes them.
 _FASTEST_MS, _SLOWEST_MS = 15.0, 199.0

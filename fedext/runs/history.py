@@ -4,7 +4,7 @@ import math
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -81,6 +81,7 @@ class History:
     label: Label
     settings: Mapping[str, Any]
     libraries: Mapping[str, str]
+    unsaid: Collection[str] = ()
     scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     client_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     updates_of: Counter[int] = field(default_factory=Counter)
@@ -200,6 +201,7 @@ def read_history(folder: Path) -> History:
     try:
         header = read_json(folder / RUN_FILE, FORMAT_VERSION)
         history = History(folder, label.read(folder, header["settings"]), header["settings"], header["versions"])
+        history.unsaid = header.get("unsaid", ())
         history.names.update(enumerate(history.label.sites))
         reader = _Reader(history)
         for event in read_events(folder):

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedext.core.stored import plain
 from fedext.core.target import Target
 from fedext.runtime.settings import EventCallback
 from fedext.store.files import read_json, write_json
-from fedext.store.folder import RUN_FILE, plain
+from fedext.store.folder import RUN_FILE
 
 FORMAT_VERSION = 1
 LABEL_FILE, ENCODING_FILE = "label.json", "encoding.json"

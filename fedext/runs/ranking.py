@@ -1,7 +1,7 @@
 """Which runs can be compared, and in what order they stand."""
 
-import json
 import math
+import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fedext.core.stored import differences
 from fedext.core.target import ASK_DIRECTION
 from fedext.runs.history import History
 
@@ -200,14 +201,17 @@ def _baseline_name(runs: Sequence[History]) -> str | None:
 
 def _named_apart(runs: Sequence[History]) -> list[History]:
     """Runs of one strategy with different settings or tasks are no repeats: name each kind after its first folder."""
-    kinds: dict[str, dict[str, Path]] = {}
-    fleets: dict[tuple[str, str, int | None], list[object]] = {}
+    firsts: dict[str, list[History]] = {}
+    kinds: dict[str, dict[tuple[int, int], Path]] = {}
+    fleets: dict[tuple[str, int, int | None], list[object]] = {}
     kind_of = []
     for run in runs:
-        name, kind = run.label.strategy, _kind(run)
-        seen = fleets.setdefault((name, kind, run.seed), [])  # another fleet for the same seed is another task
+        name, others = run.label.strategy, firsts.setdefault(run.label.strategy, [])
+        settings = next((index for index, other in enumerate(others) if _is_repeat(other, run)), len(others))
+        others += [run] * (settings == len(others))
+        seen = fleets.setdefault((name, settings, run.seed), [])  # another fleet for the same seed is another task
         seen += [] if devices_of(run) in seen else [devices_of(run)]
-        kind_of.append(f"{kind} {seen.index(devices_of(run))}")
+        kind_of.append((settings, seen.index(devices_of(run))))
         kinds.setdefault(name, {}).setdefault(kind_of[-1], run.folder)
     named = []
     for run, kind in zip(runs, kind_of, strict=True):
@@ -219,8 +223,9 @@ def _named_apart(runs: Sequence[History]) -> list[History]:
     return named
 
 
-def _kind(run: History) -> str:
+def _is_repeat(one: History, other: History) -> bool:
+    """A setting that only the later release records makes no difference, unless it was used."""
+    changed = (path for path, *_ in differences(one.settings, other.settings, {*one.unsaid, *other.unsaid}))
     # The command line sets a budget from each seed's fleet.
-    arguments = {name: value for name, value in run.settings["strategy_arguments"].items() if name != "budget"}
-    parts = [arguments, run.settings["train_config"], run.settings.get("run_config"), _goal(run)]
-    return json.dumps(parts, sort_keys=True, default=repr)
+    counts = re.compile(r"strategy_arguments(?!\.budget\b)|train_config|run_config").match
+    return _goal(one) == _goal(other) and not any(map(counts, changed))

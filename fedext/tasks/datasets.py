@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
-from fedext.core.errors import SettingError
+from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, targets_of
 from fedext.tasks.loaders.huggingface import from_hugging_face
 from fedext.tasks.loaders.images import images
@@ -62,9 +62,8 @@ def _from_function(reference: str, folder: Path | None) -> Data:
             _refuse_other_than_pairs(dataset)
         targets = [] if isinstance(made, Data) else [targets_of(dataset) for dataset in sets]
     except Exception as error:
-        reason = str(error).partition("\n")[0]
         raise SettingError(
-            f"--dataset {reference} gives no data set, or pair of them: {type(error).__name__}: {reason}"
+            f"--dataset {reference} gives no data set, or pair of them: {type(error).__name__}: {cause_in(error)}"
         ) from error
     if isinstance(made, Data):
         _refuse_wrong_owners(made, reference)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import torch
 from torch import nn
 
-from fedext.core.errors import SettingError
+from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.data import REGRESSION
 from fedext.tasks.references import resolve
 
@@ -234,9 +234,8 @@ def model_builder(name: str, shape: tuple[int, ...], classes: int, dtype: torch.
             raise TypeError(f"it returned {type(model).__name__}, not an nn.Module")
         scores = _shape_of_scores(model, shape, dtypes)
     except Exception as error:
-        reason = str(error).partition("\n")[0]
         raise SettingError(
-            f"--model {name} gives no model for inputs of shape {shape}: {type(error).__name__}: {reason}"
+            f"--model {name} gives no model for inputs of shape {shape}: {type(error).__name__}: {cause_in(error)}"
         ) from error
     is_for_each_token = torch.long in dtypes and scores[2:] == shape
     if len(scores) < 2 or scores[1] < classes or (len(scores) > 2 and not is_for_each_token):

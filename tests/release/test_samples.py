@@ -106,11 +106,11 @@ def test_a_sweeps_best_settings_give_its_runs_again(enter):
 def test_a_report_is_written_again_in_its_own_folder(enter):
     enter("report")
     ours = [Path("out/report.html"), *Path("out/report-figures").iterdir()]
-    for path in ours:
-        os.utime(path, (0, 0))
+    for number, path in enumerate(ours):
+        os.link(path, f"old-{number}")
     tables = {path: rows_of(path) for path in Path("out").glob("*.csv")}
     fedext("report out")
-    assert [path for path in ours if path.stat().st_mtime == 0] == []
+    assert [path for path in ours if path.stat().st_nlink > 1] == []
     for path, rows in tables.items():
         assert_still_says(path, rows)
 
@@ -144,3 +144,11 @@ def test_a_device_reads_its_table_as_an_older_server_describes_it(enter):
     enter("commands/table")
     metrics = evaluate_at_one_site(Path("task.json").read_text())
     assert metrics == pytest.approx(json.loads((EXPECTED / "one-site.json").read_bytes()), rel=1e-4)
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_seed_that_is_added_now_is_a_repeat_of_the_stored_one(enter):
+    enter("commands/momentum")
+    options, seconds, _ = COMMANDS["momentum"]
+    fedext(f"run {options} --seed 0 --seed 7 --max-seconds {seconds} --out out --resume")
+    assert [row["runs"] for row in rows_of("out/report-table.csv")] == ["2"]

@@ -12,10 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from fedext.core.checks import MAX_DEVICES
 from fedext.experiment.options import names
 from fedext.experiment.options.values import SCHEDULES, name_among, number, positive, reference, schedule, switch, whole
 
-MAX_CLIENTS, MAX_DEFAULT_CONCURRENCY, LOCAL_NODES = 10_000_000, 20, 3
+MAX_DEFAULT_CONCURRENCY, LOCAL_NODES = 20, 3
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Spec:
     availability: Path | None = _trace("a [trace](fleets.md) of when devices are online")
     bandwidth: Path | None = _trace("a [table of link speeds](fleets.md)")
     clients: int | None = _fleet(
-        whole(1, MAX_CLIENTS), "N", "how many there are, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
+        whole(1, MAX_DEVICES), "N", "how many there are, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
     concurrency: int | None = _fleet(
         whole(1), "N", "clients that train at once", f"all; simulated, up to {MAX_DEFAULT_CONCURRENCY}")
 

@@ -17,8 +17,7 @@ from fedext.experiment.setup.catalog import Setting
 from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
 from fedext.runs import label
-from fedext.runtime.result import TimedResult
-from fedext.runtime.settings import EventCallback
+from fedext.runs.history import History, read_history
 
 _CLIENTS, _ROUNDS = 10, 10
 _SAMPLING = ("fraction_train", "min_train_nodes", "min_available_nodes")  # the catalogue sets these
@@ -67,21 +66,16 @@ class AppTrial(Trial):
     def label(self, candidate: Candidate, **task: Any) -> label.Label:
         return super().label(candidate, run_config=self._app.run_config, code=self._app.code, **task)
 
-    def run(
-        self, candidate: Candidate, rounds: int | None, seconds: float | None, out: Path, on_event: EventCallback
-    ) -> TimedResult:
-        result = super().run(candidate, rounds, seconds, out, on_event)
+    def conclude(self, candidate: Candidate, out: Path) -> None:
         if self.target is None and self.spec.target != NO_TARGET:
-            self.target = self._choose_target(result)
-            label.write(out, self.label(candidate))
-        return result
+            run = read_history(out)
+            self.target = (not self.spec.better and run.label.target) or self._choose_target(run)
+        super().conclude(candidate, out)
 
-    def _choose_target(self, result: TimedResult) -> Target:
-        scores = result.evaluate_metrics_serverapp or result.evaluate_metrics_clientapp
-        names = list(dict.fromkeys(name for metrics in scores.values() for name in metrics))
-        metric = self.spec.metric or main_metric(names)
-        found = [metrics.get(metric or "") for version, metrics in scores.items() if version]
-        values = [value for value in found if isinstance(value, int | float) and math.isfinite(value)]
+    def _choose_target(self, run: History) -> Target:
+        scores = run.scores or run.client_scores
+        names, metric = list(scores), self.spec.metric or main_metric(scores)
+        values = [one.value for one in scores.get(metric or "", ()) if one.version and math.isfinite(one.value)]
         if metric is None or not values:
             raise RunError(f"The app's evaluation gave no {metric or 'metric'} to compare by. It reports {names}.")
         if is_accuracy(metric) and max(values) <= 1 < float(self.spec.target or 0):

@@ -73,10 +73,17 @@ class Trial(ABC):
 
     def run(
         self, candidate: Candidate, rounds: int | None, seconds: float | None, out: Path, on_event: EventCallback
-    ) -> TimedResult:
+    ) -> float:
+        """Simulate, and return the run's seconds."""
         resume = self.spec.resume and (out / CHECKPOINT_FILE).exists()
         launch = self.launch(candidate, rounds, seconds, out, resume, on_event)
-        return launch.simulate(self.fleet, self.seed, self.spec.workers)
+        result = launch.simulate(self.fleet, self.seed, self.spec.workers)
+        self.conclude(candidate, out)
+        return result.seconds
+
+    def conclude(self, candidate: Candidate, out: Path) -> None:
+        """Bring the label of a finished run up to date, whether it was made just now or is kept."""
+        label.write(out, self.label(candidate))
 
     def launch(
         self,

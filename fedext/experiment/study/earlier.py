@@ -111,8 +111,7 @@ def seconds_if_done(trial: Trial, plan: Plan) -> float | None:
     is_same = run.label.digest == wanted.digest
     has_same_end = (run.settings["num_rounds"], run.settings["max_seconds"]) == (plan.rounds, plan.seconds)
     if is_same and has_same_end and run.is_complete:
-        trial.target = trial.target or run.label.target  # an app's comes from its first run
-        label.write(folder, trial.label(plan.candidate))  # the sweep may have grown
+        trial.conclude(plan.candidate, folder)
         return run.seconds
     is_lone = len(trial.spec.strategies) == 1 and plan.candidate.tried == run.label.tried == 1
     has_same_code = list(run.label.code) == list(wanted.code)

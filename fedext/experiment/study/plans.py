@@ -51,5 +51,5 @@ def carry_out(trial: Trial, plan: Plan, folder: Path, on_event: EventCallback | 
             raise _Outrun
 
     with suppress(_Outrun):
-        return trial.run(plan.candidate, plan.rounds, plan.seconds, folder, watch).seconds
+        return trial.run(plan.candidate, plan.rounds, plan.seconds, folder, watch)
     return plan.give_up_at or 0.0
