@@ -14,7 +14,7 @@ from fedext.core import checks
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.core.target import Target
-from fedext.fleet import Fleet
+from fedext.fleet.fleet import Fleet, had_former_outages, with_former_outages
 from fedext.grids.in_process import InProcessHost, NodeConfig
 from fedext.grids.jobs import Host, TakesParts
 from fedext.grids.local_ray import local_ray
@@ -24,7 +24,7 @@ from fedext.grids.threads import free_cores, limited_threads
 from fedext.grids.virtual import VirtualGrid
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings
-from fedext.store.folder import refuse_taken
+from fedext.store.folder import fleet_digests, refuse_taken
 from fedext.strategies import EventStrategy
 from fedext.wire import flower
 
@@ -93,6 +93,8 @@ def simulate(
     if out is not None and not resume:
         refuse_taken(Path(out))
 
+    if out and isinstance(fleet, Fleet) and had_former_outages(fleet, fleet_digests([Path(out)], seed)):
+        fleet = with_former_outages(fleet)
     parts = getattr(strategy, "client_parts", ())
     with (
         limited_threads(threads),

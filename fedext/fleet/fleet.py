@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ class Fleet:
         self.devices = tuple(devices)
         self.name = name
         self._device_names: Sequence[str] = ()  # from a file, to find the same devices in another
+        self._outages: Mapping[Any, tuple[float, float, int, int]] = {}
         if not self.devices:
             raise SettingError("A fleet needs at least one device.")
         if not all(isinstance(device, Device) for device in self.devices):
@@ -70,9 +71,9 @@ class Fleet:
 
         The seed draws the rows, and the spells of `online_seconds` and `offline_seconds`.
         """
-        devices, names = FleetFile(path).read(None if size is None else _checked(size), seed, MAX_DEVICES)
+        devices, names = (file := FleetFile(path)).read(None if size is None else _checked(size), seed, MAX_DEVICES)
         fleet = cls(devices, str(path))
-        fleet._device_names = names
+        fleet._device_names, fleet._outages = names, file.outages
         return fleet
 
     @classmethod
@@ -138,14 +139,29 @@ class Fleet:
         if len(set(places) - {-1}) < len(names):
             missing = names[places.index(-1)] if -1 in places else "each once"
             raise SettingError(f"{self.name} names some of the data's clients, but not {missing!r}. Correct its names.")
-        fleet = Fleet((self[place] for place in places), self.name)
+        fleet = self._with((self[place] for place in places), None)
         fleet._device_names = names
         return fleet
 
-    def _with(self, devices: Iterable[Device], change: str) -> "Fleet":
-        fleet = Fleet(devices, f"{self.name}, with {change}")
-        fleet._device_names = self._device_names
+    def _with(self, devices: Iterable[Device], change: str | None) -> "Fleet":
+        fleet = Fleet(devices, f"{self.name}, with {change}" if change else self.name)
+        fleet._device_names, fleet._outages = self._device_names, self._outages
         return fleet
+
+
+def digest_of(fleet: Fleet) -> int:
+    return draws.derive_seed(*map(repr, fleet)) >> 16
+
+
+def with_former_outages(fleet: Fleet) -> Fleet:
+    """Release 0.1.0 drew a file's outages from seed 0, whatever the seed, and its runs go on with those."""
+    drawn = {outages: churn(*arguments) for outages, arguments in fleet._outages.items()}
+    devices = (dataclasses.replace(one, availability=drawn.get(one.availability, one.availability)) for one in fleet)
+    return fleet._with(devices, None) if drawn else fleet
+
+
+def had_former_outages(fleet: Fleet, digests: Collection[object]) -> bool:
+    return bool(fleet._outages) and digest_of(fleet) not in digests and digest_of(with_former_outages(fleet)) in digests
 
 
 def _checked(size: int) -> int:

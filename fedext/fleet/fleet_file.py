@@ -10,7 +10,7 @@ from typing import Any
 from fedext.core import checks
 from fedext.core.errors import SettingError
 from fedext.fleet import traces
-from fedext.fleet.availability import churn
+from fedext.fleet.availability import Availability, churn
 from fedext.fleet.device import Device, Variation
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
@@ -26,6 +26,7 @@ class FleetFile:
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self._table = table = Table(path, [_PER_STEP, _PER_SAMPLE])
+        self.outages: dict[Availability, tuple[float, float, int, int]] = {}  # each with its arguments under seed 0
         self.is_population = not table.matches(_PER_STEP) and bool(table.matches(_PER_SAMPLE))
 
     def read(self, size: int | None, seed: int, limit: int) -> tuple[list[Device], list[str]]:
@@ -63,9 +64,11 @@ class FleetFile:
         devices = []
         for row, values in enumerate(zip(*(table.numbers(column).tolist() for column in found.values()), strict=True)):
             try:
-                devices.append(_device(dict(zip(found, values, strict=True)), link_of(row), seed, row))
+                devices.append(_device(given := dict(zip(found, values, strict=True)), link_of(row), seed, row))
             except SettingError as error:
                 raise table.error(row, str(error)) from None
+            if outages := devices[-1].availability:
+                self.outages[outages] = (given["online_seconds"], given["offline_seconds"], 0, row)
         return devices
 
 

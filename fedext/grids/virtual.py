@@ -9,10 +9,10 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedext.core import checks
-from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.core.stored import Resumable
 from fedext.fleet import Fleet
+from fedext.fleet.fleet import digest_of
 from fedext.grids.foreign import ForeignHost
 from fedext.grids.jobs import Host
 from fedext.grids.timeline import SAVED_CLASSES, Timeline
@@ -88,7 +88,7 @@ class VirtualGrid(Resumable, Grid):
 
     def describe(self) -> dict[str, Any]:
         """Return what a run folder records about this Grid."""
-        fleet = {"name": self.fleet.name, "devices": len(self.fleet), "digest": fleet_digest(self.fleet)}
+        fleet = {"name": self.fleet.name, "devices": len(self.fleet), "digest": digest_of(self.fleet)}
         return {"clock": "virtual", "seed": self.seed, "fleet": fleet, "run_config": self.run_config}
 
     @property
@@ -151,7 +151,3 @@ class VirtualGrid(Resumable, Grid):
     def _give_up(self, message_id: str, timeout: float) -> bool:
         """Stop waiting for a reply, and say whether its task will never start."""
         return self._timeline.withdraw(self._awaited.pop(message_id))
-
-
-def fleet_digest(fleet: Fleet) -> int:
-    return derive_seed(*map(repr, fleet)) >> 16

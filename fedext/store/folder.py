@@ -5,7 +5,7 @@ import os
 import platform
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
@@ -112,6 +112,12 @@ class RunFolder:
         self._events.truncate(length)
         for name in OWN_FILES:
             remove_scratch(self.path / name)
+
+
+def fleet_digests(runs: Iterable[Path], seed: int) -> set[object]:
+    """Return those of the simulations with this seed in these folders."""
+    found = (read_json(run / RUN_FILE, FORMAT_VERSION).get("settings", {}) for run in runs if (run / RUN_FILE).exists())
+    return {settings["fleet"].get("digest") for settings in found if settings.get("seed") == seed}
 
 
 def refuse_taken(path: Path) -> None:

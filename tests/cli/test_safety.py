@@ -203,7 +203,10 @@ def test_the_best_settings_of_a_sweep_find_a_table_in_its_data_dir(line, options
 
 def test_each_seed_has_its_own_outages():
     Path("f.csv").write_text("seconds_per_step,online_seconds,offline_seconds\n" + "1,3,3\n" * 2)
-    assert fedext("run --model linear --fleet f.csv --max-seconds 30 --local-steps 1 --seed 0 --seed 1 --out o") == 0
+    for seeds in ("--seed 0", "--seed 0 --seed 1", "--seed 1"):
+        assert (
+            fedext(f"run --model linear --fleet f.csv --max-seconds 30 --local-steps 1 {seeds} --out o --resume") == 0
+        )
     first, second = (
         {e["time"] for e in read_events(Path(f"o/fedbuff-seed{n}")) if e["kind"] == "leave"} for n in (0, 1)
     )

@@ -3,6 +3,8 @@ import math
 import pytest
 
 from fedext import Fleet
+from fedext.strategies import FedAsync
+from tests.helpers import play
 
 PLAIN = "seconds_per_step,down_mbps,up_mbps\n0.5,8,2\n1.25,100,12.5\n"
 EXPECTED = [(0.5, 8, 2), (1.25, 100, 12.5)]
@@ -109,3 +111,14 @@ def test_a_fleet_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("fedext.fleet.fleet.MAX_DEVICES", 1)
     with pytest.raises(ValueError, match="over 1 devices"):
         Fleet.from_csv(path)
+
+
+def test_a_run_that_began_with_the_outages_of_seed_0_goes_on_with_them(tmp_path):
+    (path := tmp_path / "f.csv").write_text("seconds_per_step,online_seconds,offline_seconds\n1,3,3\n2,3,3\n")
+
+    def run(fleet_seed, seconds, out):
+        fleet = Fleet.from_csv(path, seed=fleet_seed).replace(latency=0.1)
+        return play(FedAsync(), fleet, seed=1, max_seconds=seconds, out=tmp_path / out, resume=True).result.times
+
+    run(0, 10, "begun")
+    assert run(1, 30, "begun") == run(0, 30, "unbroken") != run(1, 30, "new")

@@ -143,7 +143,7 @@ class Trial(ABC):
         return cadence | {"evaluate_last": True}
 
 
-def make_fleet(spec: Spec, clients: int, seed: int, outage_seed: int | None = None) -> Fleet:
+def make_fleet(spec: Spec, clients: int, seed: int) -> Fleet:
     """Make this many devices of a preset or a population. A file of one's own devices has its own number."""
     if spec.fleet in FLEETS:
         fleet: Fleet = Fleet.equal(clients) if spec.fleet == "equal" else getattr(Fleet, spec.fleet)(clients, seed)
@@ -152,7 +152,7 @@ def make_fleet(spec: Spec, clients: int, seed: int, outage_seed: int | None = No
     elif FleetFile(spec.fleet).is_population:
         fleet = Fleet.from_csv(spec.fleet, clients, seed)
     else:
-        fleet = Fleet.from_csv(spec.fleet, seed=seed if outage_seed is None else outage_seed)
+        fleet = Fleet.from_csv(spec.fleet, seed=seed)
         if spec.clients not in (None, len(fleet)):
             raise SettingError(f"--clients is {spec.clients}, but {spec.fleet} has {len(fleet)} devices. Leave it out.")
     if spec.bandwidth is not None:

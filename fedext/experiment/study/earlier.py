@@ -10,14 +10,22 @@ from typing import Any
 from fedext.core.errors import RunError, SettingError
 from fedext.core.stored import plain
 from fedext.experiment.setup.candidates import Candidate
-from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
+from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import Plan
-from fedext.grids.virtual import fleet_digest
+from fedext.fleet.fleet import had_former_outages, with_former_outages
 from fedext.runs import label
 from fedext.runs.history import SUPERSEDED, read_history
 from fedext.store.files import is_locked, read_json, replacing
-from fedext.store.folder import CHECKPOINT_FILE, EVENTS_FILE, FORMAT_VERSION, OWN_FILES, RUN_FILE, refuse_taken
+from fedext.store.folder import (
+    CHECKPOINT_FILE,
+    EVENTS_FILE,
+    FORMAT_VERSION,
+    OWN_FILES,
+    RUN_FILE,
+    fleet_digests,
+    refuse_taken,
+)
 from fedext.strategies import Adam, Momentum, Yogi
 from fedext.wire.flower import log
 
@@ -65,20 +73,10 @@ def keeping_the_old(path: Path) -> Iterator[Path]:
 
 
 def keep_outages(trials: Sequence[Trial], out: Path) -> None:
-    """Format 1 drew the outages of a fleet file from seed 0, whatever the seed. A study that began so goes on so."""
-    if not has_absences(trials[0].fleet):
-        return
-    stored = {
-        read_json(file, FORMAT_VERSION)["settings"].get("fleet", {}).get("digest") for file in out.glob(f"*/{RUN_FILE}")
-    }
-    fleets = [make_fleet(trial.spec, len(trial.fleet), trial.seed, outage_seed=0) for trial in trials]
-    former = [
-        fleet.in_order_of(trial.sites) if trial.sites else fleet for trial, fleet in zip(trials, fleets, strict=True)
-    ]
-    if stored & ({*map(fleet_digest, former)} - {fleet_digest(trial.fleet) for trial in trials}):
-        log.warning("The runs in %s keep the outages with which they began, which are the same for every seed.", out)
-        for trial, fleet in zip(trials, former, strict=True):
-            trial.fleet = fleet
+    """A study that began with the same outages for every seed goes on so, its tuning too."""
+    if any(had_former_outages(trial.fleet, fleet_digests(out.glob("*"), trial.seed)) for trial in trials):
+        for trial in trials:
+            trial.fleet = with_former_outages(trial.fleet)
 
 
 def as_begun(candidate: Candidate, folder: Path) -> Candidate:
