@@ -153,7 +153,6 @@ class Send:
             config=checks.python_numbers(self.config) | ({keys.COLLECTS: list(self.collects)} if self.collects else {}),
             reports=list(self.reports),
             returns=None if self.returns is None else list(self.returns),
-            attachments={},  # the request has them
             collects=(),
             note=plain(self.note),
         )

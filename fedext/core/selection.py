@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any
 
-from fedext.core.errors import RunError
+from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Send, Update
 
 if TYPE_CHECKING:
@@ -75,6 +75,10 @@ class ByFunction(Selector):
     """A user's function of the candidates, their wanted number and the run."""
 
     function: Callable[[list[int], int, "Run"], Iterable[int]]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function) or isinstance(self.function, type):
+            raise SettingError(f"selector must be a Selector or a function (nodes, count, run), not {self.function!r}.")
 
     def select(self, run: "Run", count: int, excluding: Collection[int]) -> list[int]:
         if not (candidates := {node for node in run.idle if node not in excluding}):

@@ -6,7 +6,7 @@ protocol raises `RunError`, since every later reply would be as useless.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,27 +36,23 @@ class Flight:
         arrays = records.array_records(request.content).get(shared.arrayrecord_key)
         if arrays is None:
             raise RunError(f"configure_train must keep the model in each message, as {shared.arrayrecord_key!r}.")
+        send = replace(send, attachments={}) if send.attachments else send  # the request holds them
         return cls(task, send, request, records.config_of(request.content), records.decode(arrays))
 
 
 def make_request(
-    send: Send,
-    attachments: Mapping[str, Arrays],
-    server_round: int,
-    arrays: ArrayRecord,
-    config: ConfigRecord,
-    shared: SharedSettings,
+    send: Send, server_round: int, arrays: ArrayRecord, config: ConfigRecord, shared: SharedSettings
 ) -> Message:
     own = records.detach_record(config)
     own.update({keys.SERVER_ROUND: server_round, **send.config, **send.instructions})
     if send.steps is not None:
         own[keys.LOCAL_STEPS] = checks.whole("A task's steps", send.steps)
     content = {shared.arrayrecord_key: arrays, shared.configrecord_key: own}
-    if attachments:  # apart from the model, which a client then loads as it always has
-        named = {
-            f"{kind}/{name}": np.asarray(array) for kind, part in attachments.items() for name, array in part.items()
-        }
-        content[keys.ATTACHMENTS] = records.encode(named)
+    if send.attachments:  # apart from the model, which a client then loads as it always has
+        parts = send.attachments.items()
+        content[keys.ATTACHMENTS] = records.encode(
+            {f"{kind}/{name}": a for kind, part in parts for name, a in part.items()}
+        )
     return Message(records.content_of(content), send.node, MessageType.TRAIN, group_id=str(server_round))
 
 

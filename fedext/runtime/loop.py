@@ -45,16 +45,13 @@ _SAVED_OF_RUN = ("now", "version", "running", "seen", "online", "idle", "rng", "
 
 
 class Loop(Resumable):
-    """One run."""
-
     _saved = (
         *("_ledger", "_pool", "_backoff", "_alarms", "evaluation"),
         *("_config", "_next_config", "_flights", "_given_up", "_has_dispatched"),
     )
 
     def __init__(self, strategy: Steered[Any], grid: Grid, clock: ClockedGrid, settings: RunSettings) -> None:
-        self._strategy = strategy
-        self._grid, self._clock, self._settings = grid, clock, settings
+        self._strategy, self._grid, self._clock, self._settings = strategy, grid, clock, settings
         self._config = self._next_config = records.detach_record(settings.train_config or ConfigRecord())
         model = records.decode(settings.initial_arrays)
         self.run = Run(
@@ -72,9 +69,8 @@ class Loop(Resumable):
         self._pool = Pool(self.run, clock, self._progress, settings)
         self._alarms = Alarms()
         self._backoff = Backoff(self.run, self._pool, self._alarms, self._progress, is_real=is_real(clock))
-        self.evaluation = FederatedEvaluation(
-            strategy, grid, clock, self._progress, settings, self._generator("evaluate")
-        )
+        rng = self._generator("evaluate")
+        self.evaluation = FederatedEvaluation(strategy, grid, clock, self._progress, settings, rng)
         self._planned: dict[int, Send] = {}
         self._flights: dict[str, Flight] = {}
         self._given_up: dict[str, Task] = {}
@@ -102,7 +98,8 @@ class Loop(Resumable):
                 if not self._has_dispatched:
                     self._dispatch()
                 if not self._stop_reason:
-                    self._save(only_if_due=True)
+                    if self._checkpoints and self._checkpoints.is_due:
+                        self._save()
                     self._handle_next_event()
                     progress.collect_evaluations()
             # What follows is done only because the run ends here, so a longer one must not inherit it.
@@ -123,12 +120,8 @@ class Loop(Resumable):
         for decision in self._strategy.assign(self.run) or ():
             match decision:
                 case Send():
-                    prepared = self.run.selector.prepare(decision)
-                    self._reserve(send := prepared.settled())
-                    attachments = prepared.attachments
-                    messages.append(
-                        exchange.make_request(send, attachments, server_round, arrays, config, self._strategy)
-                    )
+                    self._reserve(send := self.run.selector.prepare(decision).settled())
+                    messages.append(exchange.make_request(send, server_round, arrays, config, self._strategy))
                 case Timer(at) if at >= self.run.now:
                     self._alarms.set(at, decision)
                 case Stop(reason):
@@ -155,20 +148,18 @@ class Loop(Resumable):
 
     def snapshot(self) -> dict[str, Any]:
         own = {name: getattr(self.run, name) for name in _SAVED_OF_RUN}
-        own["recorder"] = self._progress.snapshot() | {"log_mark": self._progress.folder and self._progress.folder.mark}
+        own["recorder"] = self._progress.snapshot()
         return super().snapshot() | own | {"clock": self._clock.snapshot(), "last_config": dict(self.run.config)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._clock.restore(saved["clock"])
         self._progress.restore(saved["recorder"])
-        assert self._progress.folder is not None
-        self._progress.folder.mark = saved["recorder"]["log_mark"]
         super().restore(saved)
         vars(self.run).update({name: saved[name] for name in _SAVED_OF_RUN if name in saved})
         self.run.model, self.run.config = records.decode(self._progress.result.arrays), saved["last_config"]
 
-    def _save(self, only_if_due: bool = False) -> None:
-        if self._checkpoints and (self._checkpoints.is_due or not only_if_due):
+    def _save(self) -> None:
+        if self._checkpoints:
             self._checkpoints.save(self.run.version, self._progress.now, self._progress.result.arrays)
 
     def _begin(self) -> None:

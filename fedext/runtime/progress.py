@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from types import TracebackType
 from typing import Any, Self
 
 from flwr.app import ArrayRecord, MetricRecord
@@ -95,10 +94,7 @@ class Progress(Resumable):
         self.result = TimedResult(arrays=settings.initial_arrays, times={0: 0.0})
         self.version = 0
         self.contributors: set[int] = set()
-        self._strategy = strategy
-        self._grid = grid
-        self._origin = grid.now
-        self._settings = settings
+        self._strategy, self._grid, self._settings, self._origin = strategy, grid, settings, grid.now
         self._evaluator = Evaluator(settings, in_background=is_real(grid))
         self._recorder = Recorder(strategy, grid, settings)
         self.folder = self._recorder.folder
@@ -108,9 +104,7 @@ class Progress(Resumable):
             self.folder.open(self._settings.resume)
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._evaluator.close()
         result, details = self.result, {}
         if isinstance(error, Exception):
@@ -126,8 +120,13 @@ class Progress(Resumable):
                 self.folder.write_model(result.arrays)
             self.log("end", reason=result.stop_reason, version=self.version, unapplied=result.unapplied, **details)
 
+    def snapshot(self) -> dict[str, Any]:
+        return super().snapshot() | {"log_mark": self.folder and self.folder.mark}
+
     def restore(self, saved: Mapping[str, Any]) -> None:
         super().restore(saved)
+        if self.folder:
+            self.folder.mark = saved["log_mark"]
         self.result.time_to_target = None  # the target may be a new one
         for version, metrics in self.result.evaluate_metrics_serverapp.items():
             self._check_target(version, metrics)

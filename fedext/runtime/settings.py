@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from itertools import takewhile
 from os import PathLike
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -111,6 +112,7 @@ class SharedSettings:
     aggregator: Aggregator | None = None
 
     takes_aggregator: ClassVar[bool] = False
+    _selector, _aggregator = Selector(), Aggregator()
 
     def __post_init__(self) -> None:
         checks.number("fraction_train", self.fraction_train, above=0, at_most=1)
@@ -121,23 +123,28 @@ class SharedSettings:
         checks.optional_positive("max_update_norm", self.max_update_norm)
         if isinstance(self.statistics, str):
             raise SettingError(f"statistics must be a list of names: write [{self.statistics!r}].")
-        is_function = callable(self.selector) and not isinstance(self.selector, type)
-        if not (is_function or isinstance(self.selector, Selector | None)):
-            raise SettingError(f"selector must be a Selector or a function (nodes, count, run), not {self.selector!r}.")
-        if not isinstance(self.aggregator, Aggregator | None):
+        # A strategy that is older than these two arguments may have fields of its own under their names.
+        subclasses = takewhile(lambda kind: kind is not SharedSettings, type(self).__mro__)
+        own = {name for kind in subclasses for name in (*vars(kind), *inspect.get_annotations(kind))}
+        if isinstance(self.selector, Selector):
+            self._selector = self.selector
+        elif self.selector is not None and "selector" not in own:
+            self._selector = ByFunction(self.selector)
+        if isinstance(self.aggregator, Aggregator):
+            self._aggregator = self.aggregator
+            if not self.takes_aggregator:
+                raise SettingError(
+                    f"{type(self).__name__} weighs each update by a rule of its own, so it takes no aggregator. "
+                    "FedBuff, FedOpt, AdaptiveFedProx and TimelyFL do."
+                )
+        elif self.aggregator is not None and "aggregator" not in own:
             raise SettingError(f"aggregator must be an Aggregator, not {self.aggregator!r}.")
-        if self.aggregator and not self.takes_aggregator:
-            raise SettingError(
-                f"{type(self).__name__} weighs each update by a rule of its own, so it takes no aggregator. FedBuff, "
-                "FedOpt, AdaptiveFedProx and TimelyFL do."
-            )
-
-    def new_buffer(self) -> Buffer:
-        return (self.aggregator or Aggregator()).new_buffer()
 
     def new_selector(self) -> Selector:
-        own = self.selector or Selector()
-        return own if isinstance(own, Selector) else ByFunction(own)
+        return self._selector
+
+    def new_buffer(self) -> Buffer:
+        return self._aggregator.new_buffer()
 
     @property
     def nodes_needed(self) -> int:

@@ -98,7 +98,7 @@ class Withholding(FedAsync):
         return None, None
 
 
-@pytest.mark.parametrize(("strategy", "kind"), [(Unpacking(), "arrival"), (Withholding(), "failure")], ids=str)
+@pytest.mark.parametrize(("strategy", "kind"), [(Unpacking(), "arrival"), (Withholding(), "failure")])
 def test_the_log_has_the_bytes_that_travelled_whatever_an_override_makes_of_them(strategy, kind):
     app = client(lambda call: call.reply({"w": call.w.astype(np.float16)}))
     assert play(strategy, BYTE_A_SECOND, app, max_seconds=12).of(kind, "time", "bytes") == [

@@ -139,7 +139,7 @@ def test_a_strategy_that_makes_no_mean_refuses_an_aggregator(kind):
         kind(aggregator=MedianOfBuckets())
 
 
-@pytest.mark.parametrize("setting", [{"selector": "oort"}, {"selector": Greedy}, {"aggregator": np.median}], ids=str)
+@pytest.mark.parametrize("setting", [{"selector": "oort"}, {"selector": Greedy}, {"aggregator": np.median}])
 def test_what_is_no_selector_or_aggregator_is_refused(setting):
     with pytest.raises(SettingError, match=f"{next(iter(setting))} must be"):
         FedBuff(**setting)
@@ -270,3 +270,17 @@ def test_a_numpy_client_uploads_attachments_and_is_refused_those_that_go_down():
 def test_a_part_without_a_key_is_refused():
     with pytest.raises(SettingError, match="has a key"):
         TorchClient(line, DATA, parts=[Part])
+
+
+def test_an_older_strategy_keeps_its_own_selector_and_aggregator():
+    @dataclass(eq=False)
+    class Declaring(FedBuff):
+        aggregator: str = "krum"
+        selector: object = len
+
+    class Assigning(FedBuff):
+        def __init__(self):
+            super().__init__()
+            self.aggregator, self.selector = "krum", len
+
+    assert play(Declaring(), [1], num_rounds=2).w == play(Assigning(), [1], num_rounds=2).w == 2
