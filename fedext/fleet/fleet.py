@@ -97,7 +97,7 @@ class Fleet:
     def replace(self, only: int | Iterable[int] | None = None, **changes: Any) -> "Fleet":
         """Return a fleet in which all devices, or those in `only`, have these `Device` arguments changed."""
         devices = list(self.devices)
-        for index in range(len(self)) if only is None else [only] if isinstance(only, int) else only:
+        for index in range(len(self)) if only is None else only if isinstance(only, Iterable) else [only]:
             if checks.whole("A device's index", index, at_least=0) >= len(self):
                 raise SettingError(f"There is no device {index}: the fleet has {len(self)}, counted from 0.")
             devices[index] = dataclasses.replace(devices[index], **changes)

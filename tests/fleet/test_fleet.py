@@ -101,3 +101,8 @@ def test_churn_has_the_mean_spells_asked_for():
 def test_bad_devices_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_one_device_can_be_chosen_by_a_numpy_index():
+    fleet = Fleet.scripted([1, 3, 2]).replace(only=np.argmax([1, 3, 2]), dropout=0.5)
+    assert [device.dropout for device in fleet] == [0, 0.5, 0]
