@@ -1,13 +1,72 @@
-"""One simulated device, and how long a task takes on it."""
+"""One simulated device: when it is online, and how long a task takes on it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import count
 
 from fedext.core import checks, draws
 from fedext.core.errors import SettingError
 from fedext.core.stored import digestible_repr
-from fedext.fleet.availability import Availability
+
+_CHURN_WINDOWS = 16
+
+
+@dataclass(frozen=True)
+class Availability:
+    """Windows [start, end) in seconds, which repeat if there is a `period`.
+
+    `Availability([(50, math.inf)])` joins at 50 s. `Availability([(0, 40)], period=60)` is away for the last 20 s
+    of every minute. Windows that touch or overlap are one window, across the period's end too.
+    """
+
+    windows: Sequence[tuple[float, float]]
+    period: float | None = None
+
+    __repr__ = digestible_repr("windows", "period")
+
+    def __post_init__(self) -> None:
+        checks.optional_positive("period", self.period)
+        merged: list[tuple[float, float]] = []
+        for start, end in sorted(map(self._checked, self.windows)):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = (merged[-1][0], max(merged[-1][1], end))
+            elif end > start:
+                merged.append((start, end))
+        object.__setattr__(self, "windows", tuple(merged))
+
+    def _checked(self, window: tuple[float, float]) -> tuple[float, float]:
+        try:
+            start, end = window
+        except (TypeError, ValueError):
+            raise SettingError(f"Each window must be a pair (start, end), not {window!r}.") from None
+        start = checks.number("A window's start", start, at_least=0)
+        return start, checks.number("A window's end", end, at_least=start, at_most=self.period, finite=False)
+
+    def changes(self) -> Iterator[float]:
+        """Yield the times at which the device comes online and goes offline, in turn."""
+        edges = [edge for window in self.windows for edge in window]
+        if self.period is None or not edges:
+            yield from filter(math.isfinite, edges)
+            return
+        if edges[0] == 0 and edges[-1] == self.period:
+            yield 0.0
+            edges = edges[1:-1]
+        for repeat in count() if edges else ():
+            yield from (repeat * self.period + edge for edge in edges)
+
+
+def churn(online_seconds: float, offline_seconds: float, seed: int, index: int) -> Availability:
+    """Draw spells of exponential length with these means, for one device of a fleet."""
+    starts_online = draws.uniform(seed, index, "churn") < online_seconds / (online_seconds + offline_seconds)
+    time, windows = 0.0, []
+    for spell in range(2 * _CHURN_WINDOWS):
+        online = starts_online == (spell % 2 == 0)
+        mean = online_seconds if online else offline_seconds
+        start, time = time, time - mean * math.log(draws.uniform(seed, index, spell, "churn"))
+        if online:
+            windows.append((start, time))
+    return Availability(windows, period=time)
 
 
 @dataclass(frozen=True)
@@ -112,25 +171,20 @@ class Device:
 
     def __post_init__(self) -> None:
         speeds = self.seconds_per_step
-        checked: float | tuple[float, ...]
         if isinstance(speeds, Iterable) and not isinstance(speeds, str):
-            if not (checked := tuple(checks.number("seconds_per_step", s, above=0) for s in speeds)):
+            if not (speeds := tuple(checks.number("seconds_per_step", s, above=0) for s in speeds)):
                 raise SettingError("seconds_per_step needs at least one number.")
         else:
-            checked = checks.number("seconds_per_step", speeds, above=0)
-        object.__setattr__(self, "seconds_per_step", checked)
+            speeds = checks.number("seconds_per_step", speeds, above=0)
+        object.__setattr__(self, "seconds_per_step", speeds)
         object.__setattr__(self, "slowdowns", tuple(self.slowdowns))
         for name in ("down_mbps", "up_mbps"):
             object.__setattr__(self, name, checks.number(name, getattr(self, name), above=0, finite=False))
         checks.optional_whole("batch_size", self.batch_size)
         checks.number("latency", self.latency, at_least=0)
         checks.number("dropout", self.dropout, at_least=0, at_most=1)
-        parts = [
-            ("disturbance", self.disturbance, Variation),
-            ("link_variation", self.link_variation, Variation),
-            ("latency_variation", self.latency_variation, Variation),
-        ]
-        for name, part, kind in [*parts, ("availability", self.availability, Availability)]:
+        for name in ("disturbance", "link_variation", "latency_variation", "availability"):
+            part, kind = getattr(self, name), Availability if name == "availability" else Variation
             if part is not None and not isinstance(part, kind):
                 raise SettingError(f"{name} must be a fedext.fleet.{kind.__name__}, not {part!r}.")
         if not all(isinstance(slowdown, Slowdown) for slowdown in self.slowdowns):

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from fedext.core import checks, draws
 from fedext.core.checks import MAX_DEVICES
 from fedext.core.errors import SettingError
-from fedext.fleet.availability import churn
-from fedext.fleet.device import Device, Variation
+from fedext.fleet.device import Device, Variation, churn
 from fedext.fleet.fleet_file import TRAINING_OVER_INFERENCE, FleetFile
 from fedext.fleet.traces import read_bandwidth, read_trace
 from fedext.tables.names import Names
@@ -105,14 +104,9 @@ class Fleet:
 
     def with_churn(self, online_seconds: float, offline_seconds: float, seed: int = 0) -> "Fleet":
         """Return a fleet whose devices come and go, in spells of exponential length with these means."""
-        means = (
-            checks.number("online_seconds", online_seconds, above=0),
-            checks.number("offline_seconds", offline_seconds, above=0),
-        )
-        devices = (
-            dataclasses.replace(device, availability=churn(*means, seed, index)) for index, device in enumerate(self)
-        )
-        return self._with(devices, "churn")
+        online = checks.number("online_seconds", online_seconds, above=0)
+        offline = checks.number("offline_seconds", offline_seconds, above=0)
+        return self._changed(({"availability": churn(online, offline, seed, i)} for i in range(len(self))), "churn")
 
     def with_availability(self, path: str | PathLike[str], seed: int = 0, start: float = 0.0) -> "Fleet":
         """Return a fleet whose devices are online as those of a trace are, from `start` seconds into it.
@@ -121,20 +115,16 @@ class Fleet:
         and otherwise drawn.
         """
         trace = read_trace(path, self._device_names, len(self), seed, checks.number("start", start, at_least=0))
-        devices = (dataclasses.replace(device, availability=own) for device, own in zip(self, trace, strict=True))
-        return self._with(devices, f"the availability of {path}")
+        return self._changed(({"availability": own} for own in trace), f"the availability of {path}")
 
     def with_bandwidth(self, path: str | PathLike[str], seed: int = 0) -> "Fleet":
         """Return a fleet whose devices have the links of a table's rows, matched as in `with_availability`."""
-        links = read_bandwidth(path, self._device_names, len(self), seed)
-        devices = (dataclasses.replace(device, **link) for device, link in zip(self, links, strict=True))
-        return self._with(devices, f"the links of {path}")
+        return self._changed(read_bandwidth(path, self._device_names, len(self), seed), f"the links of {path}")
 
     def in_order_of(self, names: Sequence[str]) -> "Fleet":
         """Return a fleet whose device i is the one called `names[i]` in its file. If none is so called, return this."""
-        found = map(Names(self._device_names).closest, names)
-        places = [own[0] if own else -1 for own in found]
-        if max(places) < 0 or len(names) != len(self):
+        places = [own[0] if own else -1 for own in map(Names(self._device_names).closest, names)]
+        if len(names) != len(self) or max(places) < 0:
             return self
         if len(set(places) - {-1}) < len(names):
             missing = names[places.index(-1)] if -1 in places else "each once"
@@ -142,6 +132,9 @@ class Fleet:
         fleet = self._with((self[place] for place in places), None)
         fleet._device_names = names
         return fleet
+
+    def _changed(self, arguments: Iterable[Mapping[str, Any]], change: str) -> "Fleet":
+        return self._with((dataclasses.replace(one, **own) for one, own in zip(self, arguments, strict=True)), change)
 
     def _with(self, devices: Iterable[Device], change: str | None) -> "Fleet":
         fleet = Fleet(devices, f"{self.name}, with {change}" if change else self.name)

@@ -10,8 +10,7 @@ from typing import Any
 from fedext.core import checks
 from fedext.core.errors import SettingError
 from fedext.fleet import traces
-from fedext.fleet.availability import Availability, churn
-from fedext.fleet.device import Device, Variation
+from fedext.fleet.device import Availability, Device, Variation, churn
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
 

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from fedext.core import draws
 from fedext.core.errors import SettingError
-from fedext.fleet.availability import Availability
-from fedext.fleet.device import Variation
+from fedext.fleet.device import Availability, Variation
 from fedext.tables import Table
 from fedext.tables.names import Names, appearance, canonical, lookalikes
 from fedext.tables.numerals import GAPS
@@ -172,15 +171,16 @@ def read_trace(
 ) -> list[Availability]:
     """Return the availability of each device of a fleet, with `start` seconds of the trace already past."""
     table = Table(path, _START)
-    times = [table.require(*_START), table.require(*_END), table.find(*_PERIOD)]
-    known = [_PERIOD[0] if column is None else table.names[column] for column in times]
-    _check_columns(table, known, optional=_PERIOD[:2] if times[2] is None else ())
+    start_column, end_column, period_column = table.require(*_START), table.require(*_END), table.find(*_PERIOD)
+    period_name = _PERIOD[0] if period_column is None else table.names[period_column]
+    known = [table.names[start_column], table.names[end_column], period_name]
+    _check_columns(table, known, optional=_PERIOD[:2] if period_column is None else ())
     table.refuse_totals()
     shared = _shared_column(table, names)
     column = table.require(*_NAME_COLUMNS) if shared is None else shared
-    starts = amounts(table, table.require(*_START), allow_zero=True)
-    ends = amounts(table, table.require(*_END), allow_zero=True, allow_inf=True)
-    periods = np.full(len(table), math.inf) if times[2] is None else amounts(table, times[2])
+    starts = amounts(table, start_column, allow_zero=True)
+    ends = amounts(table, end_column, allow_zero=True, allow_inf=True)
+    periods = np.full(len(table), math.inf) if period_column is None else amounts(table, period_column)
     devices, owners = table.categories(column)
     rows_of = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
     first_rows = np.array([own[0] for own in rows_of])
