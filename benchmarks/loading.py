@@ -25,8 +25,8 @@ from scipy.io import wavfile
 from torch.utils.data import TensorDataset
 
 from fedext.tasks.datasets import Data, load, share_out
-from fedext.tasks.extras import import_extra
 from fedext.tasks.loaders.synthetic import synthetic
+from fedext.tasks.references import import_extra
 from fedext.tasks.table import read_table_data
 
 Prepare: TypeAlias = Callable[[Path, int], Callable[[], object]]  # writes data of a size, and returns what to measure

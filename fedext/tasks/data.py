@@ -24,7 +24,7 @@ Indices: TypeAlias = NDArray[np.integer[Any]]
 REGRESSION = 1  # as the number of classes: the model predicts one number
 MAX_BYTES = 32 * 2**30
 MAX_CLASSES = 1_000_000
-_HELD_OUT = 5  # one example in five
+HELD_OUT = 5  # one example in five
 _ROWS_AT_ONCE = 256
 
 
@@ -85,11 +85,11 @@ def hold_out(size: int, owners: Indices | None = None) -> tuple[Indices, Indices
     """Return the indices that are kept, and those held out."""
     order = np.random.RandomState(0).permutation(size)
     groups = [order] if owners is None else [order[group] for group in group_by(owners[order])]
-    held = np.concatenate([group[: len(group) // _HELD_OUT] for group in groups])
+    held = np.concatenate([group[: len(group) // HELD_OUT] for group in groups])
     if not len(held):
         whose = "" if owners is None else " of one client"
-        raise SettingError(f"There are too few examples to hold out a fifth: it takes at least {_HELD_OUT}{whose}.")
-    return np.concatenate([group[len(group) // _HELD_OUT :] for group in groups]), held
+        raise SettingError(f"There are too few examples to hold out a fifth: it takes at least {HELD_OUT}{whose}.")
+    return np.concatenate([group[len(group) // HELD_OUT :] for group in groups]), held
 
 
 def group_by(numbers: Indices, groups: int = 0) -> list[Indices]:

@@ -1,9 +1,10 @@
-"""Code that a user names as "module:name"."""
+"""Code that is imported on demand: what a user names as "module:name", and the packages of an extra."""
 
 import sys
 import zlib
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from fedext.core.errors import SettingError
@@ -37,3 +38,11 @@ def source_digest(reference: str) -> int:
     """Tell whether the module's own file has changed. What it imports is not followed."""
     file = getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None)
     return zlib.crc32(Path(file).read_bytes()) if file and Path(file).is_file() else 0
+
+
+def import_extra(module: str, needed_by: str) -> ModuleType:
+    """Import a package that only the `huggingface` extra installs."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise SettingError(f"{needed_by} needs {error.name}: run pip install 'fedext[huggingface]'.") from error

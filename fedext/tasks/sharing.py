@@ -17,7 +17,7 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.grids.seeding import seeded
 from fedext.tasks.data import Data, Indices, group_by
-from fedext.tasks.extras import import_extra
+from fedext.tasks.references import import_extra
 
 Partitioner: TypeAlias = Callable[[Indices, int, np.random.Generator], list[Indices]]
 
@@ -31,24 +31,25 @@ def share_out(data: Data, partition: str, clients: int, seed: int) -> tuple[list
     """Return each client's training set, and a test set from the same owners or with the same mix of classes."""
     rng = np.random.default_rng(derive_seed(seed, "partition"))
     labels, test_labels = data.labels or (np.zeros(len(data.train), int), np.zeros(len(data.test), int))
-    split = partitioner(partition)
-    if isinstance(split, FlowerPartitioner):
-        columns = {"label": data.labels and labels, "owner": data.owners}
-        parts = split.split({name: v for name, v in columns.items() if v is not None}, len(labels), clients, rng)
-    elif partition == "natural":
-        if data.owners is None:
-            raise SettingError("This data does not say which client each example is from. Choose another --partition.")
-        parts = split(data.owners, clients, rng)
-    elif data.labels is None and partition.partition(":")[0] in ("dirichlet", "shards"):
-        others = "iid or unequal" if data.owners is None else "natural, iid or unequal"
-        raise SettingError(f"--partition {partition} splits by class, and this data has no labels. Choose {others}.")
-    else:
-        parts = split(labels, clients, rng)
+    parts = _split(data, labels, partition, clients, rng)
     if partition == "natural" and data.owners is not None and data.test_owners is not None:
         test_parts = _with_their_owners(data.test_owners, data.owners, parts)
     else:
         test_parts = matching(test_labels, [labels[part] for part in parts], rng)
     return [Subset(data.train, p.tolist()) for p in parts], [Subset(data.test, p.tolist()) for p in test_parts]
+
+
+def _split(data: Data, labels: Indices, partition: str, clients: int, rng: np.random.Generator) -> list[Indices]:
+    kind, _, detail = partition.partition(":")
+    if kind == "flwr":
+        return _split_by_flower(detail, data, clients, rng)
+    split = partitioner(partition)
+    if data.labels is None and kind in ("dirichlet", "shards"):
+        others = "iid or unequal" if data.owners is None else "natural, iid or unequal"
+        raise SettingError(f"--partition {partition} splits by class, and this data has no labels. Choose {others}.")
+    if (split_by := data.owners if kind == "natural" else labels) is None:
+        raise SettingError("This data does not say which client each example is from. Choose another --partition.")
+    return split(split_by, clients, rng)
 
 
 def _with_their_owners(test_owners: Indices, owners: Indices, parts: list[Indices]) -> list[Indices]:
@@ -60,10 +61,8 @@ def _with_their_owners(test_owners: Indices, owners: Indices, parts: list[Indice
 
 
 def partitioner(name: str) -> Partitioner:
-    """Parse a --partition. The result takes each example's label or, for "natural", its owner."""
+    """Parse a --partition other than flwr:. The result takes each example's label or, for "natural", its owner."""
     kind, colon, text = name.partition(":")
-    if kind == "flwr":
-        return FlowerPartitioner(text)
     if name in ("iid", "natural"):
         return iid if name == "iid" else natural
     try:
@@ -156,50 +155,46 @@ def _refuse_too_many(clients: int, examples: int, each: int = MIN_EXAMPLES) -> N
         raise SettingError(f"{examples} examples are enough for {examples // each} clients, not {clients}.")
 
 
-class FlowerPartitioner:
-    """One of flwr-datasets, written as a call. It sees a shuffled table of `label` and `owner`, and no inputs."""
+def _split_by_flower(call: str, data: Data, clients: int, rng: np.random.Generator) -> list[Indices]:
+    """Use a partitioner of flwr-datasets. It sees a shuffled table of `label` and `owner`, and no inputs."""
+    name, given = _parse(call)
+    kind = _flower_partitioner(name)
+    _refuse_too_many(clients, len(data.train), each=1)
+    order, seed = rng.permutation(len(data.train)), int(rng.integers(2**31))
+    known = {"label": data.labels[0] if data.labels else None, "owner": data.owners}
+    columns = {column: values[order] for column, values in known.items() if values is not None}
+    usual = {"num_partitions": clients, "partition_by": "owner" if name in _BY_OWNER else "label", "seed": seed}
+    arguments = {key: value for key, value in usual.items() if key in inspect.signature(kind).parameters} | given
+    if "partition_by" in arguments and arguments["partition_by"] not in list(columns):
+        raise SettingError(
+            f"{name} splits by {arguments['partition_by']!r}, and this data has "
+            f"{' and '.join(map(repr, columns)) or 'neither labels nor owners'}. "
+            "Set partition_by, or choose another --partition."
+        )
+    datasets = import_extra("datasets", "--partition flwr:")
+    try:
+        with seeded(seed):  # some draw from NumPy's global generator
+            made = kind(**arguments)
+            made.dataset = datasets.Dataset.from_dict({"index": order, **columns})
+            count = made.num_partitions
+            parts = [np.array(made.load_partition(i)[:]["index"], int) for i in range(min(count, clients))]
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise SettingError(f"{name} cannot split this data: {type(error).__name__}: {reason}") from error
+    if count != clients:
+        raise SettingError(f"{name} makes {count} partitions, not {clients}. Set --clients {count}.")
+    if empty := sum(not len(part) for part in parts):
+        raise SettingError(f"{name} leaves {empty} of {clients} clients without data. Use fewer --clients.")
+    return parts
 
-    def __init__(self, call: str) -> None:
-        self._name, self._arguments = _parse(call)
-        module = import_extra("flwr_datasets.partitioner", "--partition flwr:")
-        names = [name for name in module.__all__ if not inspect.isabstract(getattr(module, name))]
-        if self._name not in names:
-            nearest = get_close_matches(self._name, names, n=1, cutoff=0)[0]
-            raise SettingError(f"flwr-datasets has no partitioner {self._name!r}. The nearest is {nearest}.")
-        self._class = getattr(module, self._name)
 
-    def __call__(self, labels: Indices, clients: int, rng: np.random.Generator) -> list[Indices]:
-        return self.split({"label": labels}, len(labels), clients, rng)
-
-    def split(self, columns: dict[str, Any], size: int, clients: int, rng: np.random.Generator) -> list[Indices]:
-        _refuse_too_many(clients, size, each=1)
-        order, seed = rng.permutation(size), int(rng.integers(2**31))
-        column = "owner" if self._name in _BY_OWNER else "label"
-        usual = {"num_partitions": clients, "partition_by": column, "seed": seed}
-        accepted = inspect.signature(self._class).parameters
-        arguments = {key: value for key, value in usual.items() if key in accepted} | self._arguments
-        if "partition_by" in arguments and arguments["partition_by"] not in list(columns):
-            raise SettingError(
-                f"{self._name} splits by {arguments['partition_by']!r}, and this data has "
-                f"{' and '.join(map(repr, columns)) or 'neither labels nor owners'}. "
-                "Set partition_by, or choose another --partition."
-            )
-        table = {"index": order} | {name: values[order] for name, values in columns.items()}
-        datasets = import_extra("datasets", "--partition flwr:")
-        try:
-            with seeded(seed):  # some draw from NumPy's global generator
-                made = self._class(**arguments)
-                made.dataset = datasets.Dataset.from_dict(table)
-                count = made.num_partitions
-                parts = [np.array(made.load_partition(i)[:]["index"], int) for i in range(min(count, clients))]
-        except Exception as error:
-            reason = " ".join(str(error).split())
-            raise SettingError(f"{self._name} cannot split this data: {type(error).__name__}: {reason}") from error
-        if count != clients:
-            raise SettingError(f"{self._name} makes {count} partitions, not {clients}. Set --clients {count}.")
-        if empty := sum(not len(part) for part in parts):
-            raise SettingError(f"{self._name} leaves {empty} of {clients} clients without data. Use fewer --clients.")
-        return parts
+def _flower_partitioner(name: str) -> Any:
+    module = import_extra("flwr_datasets.partitioner", "--partition flwr:")
+    names = [other for other in module.__all__ if not inspect.isabstract(getattr(module, other))]
+    if name not in names:
+        nearest = get_close_matches(name, names, n=1, cutoff=0)[0]
+        raise SettingError(f"flwr-datasets has no partitioner {name!r}. The nearest is {nearest}.")
+    return getattr(module, name)
 
 
 def _parse(call: str) -> tuple[str, dict[str, Any]]:

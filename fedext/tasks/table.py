@@ -13,7 +13,7 @@ from fedext.core.errors import SettingError
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
 from fedext.tasks import table_columns as columns
-from fedext.tasks.data import REGRESSION, Data, Indices, group_by, hold_out, zeros
+from fedext.tasks.data import HELD_OUT, REGRESSION, Data, Indices, group_by, hold_out, zeros
 from fedext.tasks.table_columns import Description
 from fedext.wire.flower import log
 
@@ -163,16 +163,13 @@ def _split(table: Table, owners: Indices | None) -> tuple[Indices, Indices]:
 
     @cache
     def split_of(size: int) -> tuple[Indices, Indices]:
-        try:
-            return hold_out(size)
-        except SettingError:
-            return np.arange(size), np.arange(0)
+        return hold_out(size) if size >= HELD_OUT else (np.arange(size), np.arange(0))
 
     groups = [np.arange(len(table))] if owners is None else group_by(owners)
     train, test = (np.concatenate([rows[split_of(len(rows))[part]] for rows in groups]) for part in (0, 1))
     if not len(test):
         whose = "" if owners is None else " of one client"
-        raise SettingError(f"{table.path} has too few rows to hold out a fifth: it takes at least 5{whose}.")
+        raise SettingError(f"{table.path} has too few rows to hold out a fifth: it takes at least {HELD_OUT}{whose}.")
     return train, test
 
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from fedext.core.errors import SettingError
 from fedext.tasks.data import MAX_CLASSES, Data, hold_out, refuse_too_large, standardised
-from fedext.tasks.extras import import_extra
 from fedext.tasks.loaders.images import read_pictures
+from fedext.tasks.references import import_extra
 
 _OPTIONS = ("config", "label", "input", "client")
 _TEST_SPLITS = ("test", "validation", "valid")
