@@ -93,7 +93,7 @@ def _draft() -> Iterator[Path]:
 
 def _install(draft: Path, out: Path, runs: Iterable[History]) -> list[str]:
     with writing_to(out):
-        old, drafted = _ours(out), {path.relative_to(draft).as_posix(): path for path in _report_files(draft)}
+        old, drafted = _ours(out), _report_files(draft)
         kept = [name for name in drafted if name not in old and os.path.lexists(out / name)]
         new = {name: [_checksum(path)] for name, path in drafted.items() if name not in kept}
         record = {"format": FORMAT_VERSION, "runs": _sources(runs, out)}
@@ -113,7 +113,7 @@ def _install(draft: Path, out: Path, runs: Iterable[History]) -> list[str]:
 
 def _ours(folder: Path) -> dict[str, list[str]]:
     """Return the checksum of each file that is still as fedext wrote it."""
-    paths = {path.relative_to(folder).as_posix(): path for path in _report_files(folder)}
+    paths = _report_files(folder)
     if record := _record(folder):
         known = record["files"]
         return {name: [own] for name in known if name in paths and (own := _checksum(paths[name])) in known[name]}
@@ -129,10 +129,10 @@ def _ours(folder: Path) -> dict[str, list[str]]:
     }
 
 
-def _report_files(folder: Path) -> list[Path]:
+def _report_files(folder: Path) -> dict[str, Path]:
     figures = sorted(path for kind in ("pdf", "png") for path in folder.glob(f"{FIGURES_FOLDER}/*.{kind}"))
     paths = [*(folder / name for name in (*NEEDED_FILES, CLIENTS_FILE)), *figures]
-    return [path for path in paths if path.is_file() and not path.is_symlink()]
+    return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and not path.is_symlink()}
 
 
 def _record(folder: Path) -> dict[str, Any]:
