@@ -12,6 +12,7 @@ from fedext.deploy.node.supervisor import supernode
 from fedext.deploy.processes import free_port
 from fedext.deploy.server.submission import submission_of
 from fedext.deploy.server.supervisor import Server
+from fedext.experiment.options.file import table_path
 from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import LOCAL_NODES, Spec
 from fedext.experiment.setup.trial import make_fleet
@@ -24,7 +25,7 @@ def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
         from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 
         count = Deployment(spec, devices=count).brief.clients
-    data_dir = ((spec.data_dir or Path()) / spec.dataset).parent if is_table(spec.dataset) else spec.data_dir
+    data_dir = table_path(spec.dataset, spec.data_dir).parent if is_table(spec.dataset) else spec.data_dir
     folders = {"data-dir": data_dir, "code-dir": spec.code_dir}
     own = {name: str(folder.resolve()) for name, folder in folders.items() if folder is not None}
     with tempfile.TemporaryDirectory(prefix="fedext-") as scratch, ExitStack() as nodes:

@@ -38,12 +38,19 @@ def holds_experiment(path: Path, spec: Spec) -> bool:
         return False
 
 
+def table_path(dataset: str, data_dir: Path | None) -> Path:
+    """Return it as absolute. A link is followed, unless it leads to a name that is no table's, as in a cache."""
+    path = (data_dir or Path()) / dataset
+    return path.resolve() if is_table(path.resolve().name) else path.absolute()
+
+
 def _document(spec: Spec) -> dict[str, Any]:
     """The file may be read from anywhere, so its paths are absolute."""
 
     def written(option: Option, value: Any) -> Any:
-        folder = (option.name == "dataset" and spec.data_dir) or Path()
-        return str((folder / value).resolve()) if _is_path(option, value) else value
+        if not _is_path(option, value):
+            return value
+        return str(table_path(value, spec.data_dir) if option.name == "dataset" else Path(value).resolve())
 
     document: dict[str, Any] = {}
     for name, option in OPTIONS.items():

@@ -1,0 +1,59 @@
+"""What `deploy local` hands to the server and the devices, with threads in the place of Flower's programs."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+from flwr.app import Context, RecordDict
+
+from fedext.cli import main
+from fedext.deploy import client_app, server_app
+from fedext.deploy.server.supervisor import Server
+from fedext.runs.history import read_history
+from tests.fake_grid import ThreadGrid
+
+pytestmark = pytest.mark.usefixtures("assemble_at_once")
+TABLE = "site,x,y\n" + "".join(f"{'ab'[n % 2]},{-9 if n % 5 == 0 else 200 + n},{'pq'[n % 3 % 2]}\n" for n in range(60))
+
+
+@pytest.fixture
+def inputs(tmp_path, monkeypatch):
+    """Return the list that gets each input that a device trains on."""
+    configs, seen, load = [], [], client_app.load_node_data
+
+    def serve(server, on_ready):
+        on_ready()
+        grid = ThreadGrid(client_app.app, list(range(100, 100 + len(configs))))
+        for node, config in zip(grid.nodes, configs, strict=True):
+            grid.contexts[node] = Context(1, node, config, RecordDict(), {})
+        server_app.app(grid, Context(1, 0, {}, RecordDict(), dict(server._submission.run_config)))
+
+    def recorded(*arguments):
+        train, test = load(*arguments)
+        seen.extend(tuple(x.tolist()) for x, _ in train)
+        return train, test
+
+    def supernode(bundle, **_):
+        return nullcontext(configs.append({"state-dir": str(bundle.state), **bundle.node_config}))
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fedext.report.page.write_page", lambda ranking, path, figures: path.write_text("a page"))
+    monkeypatch.setattr("fedext.deploy.local.supernode", supernode)
+    monkeypatch.setattr(client_app, "load_node_data", recorded)
+    monkeypatch.setattr(Server, "_serve", serve)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["sites/all.csv", "latest.csv", "cached.csv"])
+def test_a_table_in_the_data_dir_and_its_code_for_a_gap_reach_the_devices(inputs, name):
+    Path("tables/sites").mkdir(parents=True)
+    for file in ("tables/sites/all.csv", "tables/sites/0f3a"):
+        Path(file).write_text(TABLE)
+    Path("tables/latest.csv").symlink_to("sites/all.csv")
+    Path("tables/cached.csv").symlink_to("sites/0f3a")
+    table = f"--data-dir tables --dataset {name} --label y --client-column site --missing-value -9"
+    assert main(f"deploy local {table} --model linear --rounds 4 --out o".split()) == 0
+    history = read_history(Path("o"))
+    assert (history.versions, history.failures) == (4, 0)
+    # x is spread evenly, so it lies within the root of 3 deviations. As a number, -9 would lie about 14 away.
+    assert 1 < max(abs(value) for row in inputs for value in row) < 3
