@@ -201,6 +201,13 @@ def test_the_best_settings_of_a_sweep_find_a_table_in_its_data_dir(line, options
     assert Path("again/fedbuff-seed0/model.npz").read_bytes() == Path("fedbuff-seed0/model.npz").read_bytes()
 
 
+def test_a_table_that_the_data_dir_lacks_is_taken_from_beside_the_file():
+    Path("study/downloads").mkdir(parents=True)
+    Path("study/t.csv").write_text(TABLE)
+    Path("study/s.toml").write_text('dataset = "t.csv"\nlabel = "y"\ndata-dir = "downloads"')
+    assert fedext(f"run study/s.toml {TINY} --rounds 1") == 0
+
+
 def test_each_seed_has_its_own_outages():
     Path("f.csv").write_text("seconds_per_step,online_seconds,offline_seconds\n" + "1,3,3\n" * 2)
     for seeds in ("--seed 0", "--seed 0 --seed 1", "--seed 1"):

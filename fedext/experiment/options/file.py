@@ -109,8 +109,9 @@ def _found(option: Option, value: Any, file: Path, data_dir: Path | None) -> Any
     if not _is_path(option, value):
         return value
     path = Path(value).expanduser()
-    is_in_data_dir = option.name == "dataset" and data_dir is not None and (data_dir / path).exists()
-    return type(value)(path if is_in_data_dir else file.parent / path)
+    if option.name == "dataset" and data_dir is not None:  # to which a relative path will be joined
+        return str(path if (data_dir / path).exists() else (file.parent / path).absolute())
+    return type(value)(file.parent / path)
 
 
 def _is_path(option: Option, value: Any) -> bool:
