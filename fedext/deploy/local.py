@@ -20,7 +20,7 @@ from fedext.experiment.setup.trial import make_fleet
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
     """Start a SuperNode for each client, with TLS and authentication as on many machines."""
-    count = len(make_fleet(spec, spec.clients or LOCAL_NODES, 0))
+    count = spec.clients or len(make_fleet(spec, LOCAL_NODES, 0))
     if spec.app is None:
         from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 

@@ -236,6 +236,7 @@ def test_evaluations_limits_those_on_the_clients(strategy):
         ("run --clients 1000000000", "at most 10000000"),
         ("timing --model-mb 1 --clients 1000000000", "at most 10000000"),
         ("run --clients 9000000", "clients"),
+        ("deploy local --clients 9000000", "clients"),
         ("run --workers 1000000", "at most 10000"),
     ],
 )
