@@ -65,9 +65,11 @@ def test_an_apps_own_start_never_runs(tmp_path, name, code):
     assert float(read_csv(Path("o/summary.csv"))[0]["final_metric"]) == 1, "three rounds halve a gap of 8"
 
 
-def test_an_apps_own_loop_is_stopped_before_it_trains(tmp_path, capsys):
-    loop = '    grid.send_and_receive([Message(RecordDict(), 0, "train")])\n    open("final_model.pt", "w")\n'
-    write_app(tmp_path, "own_loop", APP.replace("    strategy.start", loop + "    strategy.start"))
+@pytest.mark.parametrize("caught", ["KeyError", "Exception"])
+def test_an_apps_own_loop_is_stopped_before_it_trains(tmp_path, capsys, caught):
+    loop = f'    try: grid.send_and_receive([Message(RecordDict(), 0, "train")])\n    except {caught}: pass\n'
+    loop += '    open("final_model.pt", "w")\n'
+    write_app(tmp_path, f"own_loop_{caught}", APP.replace("    strategy.start", loop + "    strategy.start"))
     before = contents()
     assert fedext("compare --app .") == 2
     assert "a loop of its own" in capsys.readouterr().err

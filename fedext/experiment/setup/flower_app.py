@@ -32,8 +32,6 @@ _SHARED = (
     *("weighted_by_key", "arrayrecord_key", "configrecord_key", "train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"),
 )
 _STARTED_WITH = ("initial_arrays", "num_rounds", "train_config", "evaluate_config", "evaluate_fn")
-
-
 _NEVER_STARTED = "The app's ServerApp never called a strategy's start(), so its first model is unknown."
 
 
@@ -41,12 +39,16 @@ class _Started(BaseException):
     """Ends the ServerApp where it would begin to train."""
 
 
+class _OwnLoop(BaseException):
+    """Is no Exception, since a loop that shrugs off a failed round would go on to save its model."""
+
+
 class _GridForSetup(VirtualGrid):
     """A ServerApp may ask its nodes for things. But its own training, and whatever that saves, must not happen."""
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         if any(map(is_training, messages := list(messages))):
-            raise SettingError(_NEVER_STARTED + " It trains in a loop of its own: move that into a strategy.")
+            raise _OwnLoop
         return super().push_messages(messages)
 
 
@@ -86,6 +88,10 @@ class FlowerApp:
                 self._server_app(grid, context)
             except _Started as started:
                 return _setup_of(*started.args)
+            except _OwnLoop:
+                raise SettingError(
+                    f"{_NEVER_STARTED} It trains in a loop of its own: move that into a strategy."
+                ) from None
             except FedextError:
                 raise
             except Exception as error:
