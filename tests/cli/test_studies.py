@@ -183,7 +183,11 @@ def test_the_best_settings_make_an_experiment_that_gives_the_same_runs(compare, 
 @pytest.mark.slow
 def test_workers_change_neither_the_choice_nor_the_runs(compare, tmp_path):
     text = STUDY.replace('"fedbuff"]', '"fedbuff", "own_code:Mine"]')
+    (notes := tmp_path / "ray" / "fedbuff-seed0" / "notes.txt").parent.mkdir(parents=True)
+    (tmp_path / "diary.txt").write_text("mine")
+    notes.symlink_to(tmp_path / "diary.txt")
     assert compare(text) == compare(text, "--workers", "2", out="ray") == 0
+    assert notes.is_symlink(), "a user's file does not travel to a worker and back"
     assert compare(text, "--workers", "2", "--resume", out="ray") == 0
     for name in ("tuning.csv", "summary.csv"):
         assert read_csv(tmp_path / "ray" / name) == read_csv(tmp_path / "o" / name)

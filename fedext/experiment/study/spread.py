@@ -16,9 +16,10 @@ from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study.plans import Chain, Plan, carry_out
 from fedext.experiment.study.tuning import measure
 from fedext.grids.ray_actors import Actor, Actors, result_of
+from fedext.runs.label import LABEL_FILE
 from fedext.runtime.settings import EventCallback
 from fedext.store.files import replacing
-from fedext.store.folder import CHECKPOINT_FILE, RUN_FILE, read_events
+from fedext.store.folder import CHECKPOINT_FILE, OWN_FILES, RUN_FILE, read_events
 from fedext.wire import flower
 
 
@@ -122,7 +123,7 @@ class Spread:
 
 
 def _pack(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.glob("*") if path.is_file()}
+    return {name: (folder / name).read_bytes() for name in (*OWN_FILES, LABEL_FILE) if (folder / name).exists()}
 
 
 def _unpack(files: Mapping[str, bytes], folder: Path) -> None:
