@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
 from fedext.core.errors import SettingError
-from fedext.experiment.options.names import APP_STRATEGIES, strategy_name
+from fedext.experiment.options.names import APP_STRATEGIES, is_same, strategy_name
 from fedext.experiment.options.spec import OPTIONS, Option, Spec
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
@@ -87,6 +87,10 @@ def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...]
         arguments.parser.error(f"argument --strategy: {error}")
     given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
     spec = Spec(**given)
+    if not arguments.strategies:  # which may well pick one of a file's several
+        for name in (name for name in spec.parameters if not any(is_same(name, one) for one in spec.strategies)):
+            path = arguments.experiment
+            print(f"fedext: {path} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
     unused = [f"--{option.flag}" for option in spec.given() if not option.deployed]
     if is_deployed and (unused := unused + ["each --seed but the first"] * (len(spec.seeds) > 1)):
         print(f"fedext: real devices make no use of {', '.join(unused)}.", file=sys.stderr)
@@ -96,7 +100,6 @@ def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...]
 def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
     from fedext.experiment.options.file import read_experiment
     from fedext.experiment.setup.candidates import overridden
-    from fedext.experiment.setup.catalog import is_same
     from fedext.tasks.references import search_in
 
     if (path := arguments.experiment).is_dir():
@@ -107,8 +110,4 @@ def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str
     if "app" not in fields | given:
         fields.setdefault("code_dir", path.parent)
     search_in(given.get("code_dir", fields.get("code_dir", path.parent)))
-    listed = () if "strategies" in given else fields.get("strategies", ())
-    for name in fields.get("parameters", ()):
-        if listed and not any(is_same(name, other) for other in listed):
-            print(f"fedext: {path} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
     return overridden(fields, given)

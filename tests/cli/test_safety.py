@@ -255,6 +255,13 @@ def test_a_setting_without_effect_is_pointed_out(capsys):
     assert "make no use of --fleet, --workers, each --seed but the first" in capsys.readouterr().err
 
 
+def test_parameters_of_a_strategy_that_is_not_the_commands_default_are_pointed_out(capsys):
+    Path("s.toml").write_text("[parameters.fedprox]\nproximal-mu = 1\n[parameters.fedbuff]\nbuffer-size = 1")
+    assert fedext(f"run s.toml {TINY} --rounds 1") == 0
+    (line,) = (line for line in capsys.readouterr().err.splitlines() if "[parameters" in line)
+    assert line == "fedext: s.toml has [parameters.fedprox], but not fedprox in its strategy list."
+
+
 def test_a_full_disk_is_named_with_its_file(capsys, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

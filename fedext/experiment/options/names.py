@@ -70,6 +70,10 @@ def is_table(dataset: str) -> bool:
     return dataset.lower().endswith((".csv", ".tsv", ".txt"))
 
 
+def is_same(one: str, other: str) -> bool:
+    return one == other or (one in STRATEGIES and STRATEGIES[one] == STRATEGIES.get(other))
+
+
 def strategy_name(text: str, own_names: Collection[str] = ()) -> str:
     """`own_names` are those that an experiment file gives to strategies."""
     if text in own_names or is_reference(text):

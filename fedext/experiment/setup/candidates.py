@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import KIND
+from fedext.experiment.options.names import is_same
 from fedext.experiment.options.spec import CONDITIONS, OPTIONS, TRAINING, Spec
 from fedext.experiment.setup import catalog
 
@@ -114,7 +115,7 @@ def folder_names(names: Sequence[str]) -> list[str]:
 
 
 def _table_of(spec: Spec, name: str) -> tuple[str, dict[str, Any]]:
-    tables = [table for other, table in spec.parameters.items() if catalog.is_same(other, name)]
+    tables = [table for other, table in spec.parameters.items() if is_same(other, name)]
     table = {key: value for one in tables for key, value in one.items()}
     return table.pop(KIND, name), table
 

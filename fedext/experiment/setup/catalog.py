@@ -63,10 +63,6 @@ def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
     return _signature(_entry(name)[0])
 
 
-def is_same(one: str, other: str) -> bool:
-    return one == other or (one in STRATEGIES and STRATEGIES[one] == STRATEGIES.get(other))
-
-
 def _entry(name: str) -> tuple[Any, dict[str, Any]]:
     reference, arguments = STRATEGIES.get(name, (name, {}))
     kind = references.load("--strategy", reference)
