@@ -1,4 +1,4 @@
-"""What `deploy local` hands to the server and the devices, with threads in the place of Flower's programs."""
+"""What a deployment hands to the server and the devices, with threads in the place of Flower's programs."""
 
 from contextlib import nullcontext
 from pathlib import Path
@@ -7,6 +7,7 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from fedext.cli import main
+from fedext.core.errors import SettingError
 from fedext.deploy import client_app, server_app
 from fedext.deploy.server.supervisor import Server
 from fedext.runs.history import read_history
@@ -57,3 +58,15 @@ def test_a_table_in_the_data_dir_and_its_code_for_a_gap_reach_the_devices(inputs
     assert (history.versions, history.failures) == (4, 0)
     # x is spread evenly, so it lies within the root of 3 deviations. As a number, -9 would lie about 14 away.
     assert 1 < max(abs(value) for row in inputs for value in row) < 3
+
+
+def test_a_complete_run_stays_complete_when_other_settings_are_refused(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise SettingError("The checkpoint has other settings.")
+
+    assert main(["deploy", "init", str(tmp_path), "pi", "--host", "127.0.0.1"]) == 0
+    command = ["deploy", "server", str(tmp_path), "--model", "linear", "--lr"]
+    monkeypatch.setattr(Server, "_serve", lambda *_: None)
+    assert main([*command, "0.1"]) == 0
+    monkeypatch.setattr(Server, "_serve", refuse)
+    assert [main([*command, rate]) for rate in ("0.2", "0.1")] == [2, 0]

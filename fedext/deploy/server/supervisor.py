@@ -73,13 +73,19 @@ class Server:
     def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
         """`on_ready` is called whenever a SuperLink has begun to admit devices."""
         marker = self._submission.out / _COMPLETED_FILE
-        if marker.exists() and not re.fullmatch(rb"([0-9a-f]{64})?\s*", marker.read_bytes()):
+        earlier = marker.read_bytes().strip() if marker.exists() else b""
+        if not re.fullmatch(rb"([0-9a-f]{64})?", earlier):
             raise SettingError(f"{marker} is not a file that fedext wrote. Move it, or choose another --out.")
-        if marker.exists() and marker.read_text().strip() == self._submission.digest:  # as at each boot from then on
+        if earlier.decode() == self._submission.digest:  # as at each boot from then on
             self._say(f"The run in {self._submission.out} is complete. Extend it, or start another with --out.")
             return
         marker.unlink(missing_ok=True)
-        self._serve(on_ready)
+        try:
+            self._serve(on_ready)
+        except SettingError:  # the run is as it was, and the command that completed it must not need the devices again
+            if earlier:
+                marker.write_bytes(earlier + b"\n")
+            raise
         self._submission.out.mkdir(parents=True, exist_ok=True)
         marker.write_text(self._submission.digest + "\n")
 
