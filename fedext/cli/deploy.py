@@ -41,8 +41,10 @@ def local(arguments: argparse.Namespace) -> None:
     spec = spec_from(arguments, ("fedbuff",), is_deployed=True)
     from fedext.cli import output
     from fedext.deploy.local import run_locally
+    from fedext.report.publish import refuse_foreign
 
     with output.run_folder(arguments.out) as out:
+        refuse_foreign(out)
         run_locally(spec, out, _say)
     _report(out)
 

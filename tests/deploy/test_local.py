@@ -70,3 +70,10 @@ def test_a_complete_run_stays_complete_when_other_settings_are_refused(tmp_path,
     assert main([*command, "0.1"]) == 0
     monkeypatch.setattr(Server, "_serve", refuse)
     assert [main([*command, rate]) for rate in ("0.2", "0.1")] == [2, 0]
+
+
+def test_a_file_in_the_reports_way_is_refused_before_any_training(inputs):
+    Path("o").mkdir()
+    Path("o/report-figures").write_text("mine")
+    assert main(["deploy", "local", "--model", "linear", "--rounds", "1", "--out", "o"]) == 2
+    assert [path.name for path in Path("o").iterdir()] == ["report-figures"]
