@@ -1,6 +1,7 @@
 """`fedext compare`, and `fedext run`, which is a comparison of one."""
 
 import argparse
+from functools import partial
 
 from fedext.cli.options import Commands, add_command, add_experiment_options, spec_from
 from fedext.core.errors import SettingError
@@ -13,21 +14,14 @@ def register(commands: Commands) -> None:
     add_experiment_options(parser, strategies=", ".join(DEMO_STRATEGIES))
     parser.add_argument("--resume", action="store_true", help="go on with the study in --out, keeping what is done")
 
-    parser = add_command(commands, "run", "train one strategy", run)
+    parser = add_command(commands, "run", "train one strategy", partial(compare, is_run=True))
     add_experiment_options(parser, strategies="fedbuff")
     parser.add_argument("--resume", action="store_true", help="continue or extend the run in --out")
 
 
-def compare(arguments: argparse.Namespace) -> None:
-    spec = spec_from(arguments, DEMO_STRATEGIES)
-    from fedext.cli.conduct import conduct
-
-    conduct(spec, arguments.out)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    spec = spec_from(arguments, ("fedbuff",))
-    if len(spec.strategies) > 1:
+def compare(arguments: argparse.Namespace, is_run: bool = False) -> None:
+    spec = spec_from(arguments, ("fedbuff",) if is_run else DEMO_STRATEGIES)
+    if is_run and len(spec.strategies) > 1:
         raise SettingError("'fedext run' takes one --strategy. For several, use 'fedext compare'.")
     from fedext.cli.conduct import conduct
 

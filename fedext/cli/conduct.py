@@ -5,13 +5,14 @@ import shlex
 from pathlib import Path
 
 from fedext.cli import output
-from fedext.cli.progress import Progress, quiet_flower
+from fedext.cli.progress import Progress
 from fedext.core.errors import SettingError
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.study import runner
+from fedext.experiment.study.live import only_our_warnings
 from fedext.experiment.study.tuning import SCORES_FILE
 from fedext.report import answer
-from fedext.report.publish import refuse_foreign
+from fedext.report.publish import publish_study, refuse_foreign
 from fedext.runs import ranking
 from fedext.runs.history import History, read_history
 from fedext.runs.label import LABEL_FILE
@@ -20,8 +21,7 @@ from fedext.runs.label import LABEL_FILE
 def conduct(spec: Spec, out: Path | None) -> None:
     if out and not spec.resume:
         _refuse_taken(out)
-    progress = Progress(spec.metric)
-    with quiet_flower(progress):
+    with only_our_warnings(Progress(spec.metric).warn):
         comparisons = runner.prepare(spec)
         if out:
             for name, comparison in comparisons.items():
@@ -42,7 +42,7 @@ def conduct(spec: Spec, out: Path | None) -> None:
         finally:
             gc.unfreeze()
     if len(rankings) > 1:
-        output.publish_study(rankings, out)
+        print(f"All conditions: {publish_study(rankings, out)}")
 
 
 def _refuse_taken(folder: Path) -> None:
@@ -56,7 +56,7 @@ def _refuse_taken(folder: Path) -> None:
 def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
     task = comparison.first.description
     output.console().print(", ".join(f"{name}: {value}" for name, value in task.items()), soft_wrap=True)
-    with Progress(comparison.first.spec.metric) as progress, quiet_flower(progress):
+    with Progress(comparison.first.spec.metric) as progress, only_our_warnings(progress.warn):
         runs = [read_history(folder) for folder in comparison.run(out, progress)]
     ranked = output.publish(runs, out)
     if comparison.is_tuned:

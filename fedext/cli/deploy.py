@@ -43,9 +43,14 @@ def local(arguments: argparse.Namespace) -> None:
     from fedext.deploy.local import run_locally
     from fedext.report.publish import refuse_foreign
 
-    with output.run_folder(arguments.out) as out:
-        refuse_foreign(out)
+    output.refuse_taken(arguments.out)
+    is_new = arguments.out is None or not arguments.out.exists()
+    refuse_foreign(out := output.make_folder(arguments.out))
+    try:
         run_locally(spec, out, _say)
+    finally:
+        if is_new and not any(out.iterdir()):  # a refused command leaves nothing
+            out.rmdir()
     _report(out)
 
 

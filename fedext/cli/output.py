@@ -60,19 +60,6 @@ def make_folder(out: Path | None) -> Path:
     return fresh
 
 
-@contextmanager
-def run_folder(out: Path | None) -> Iterator[Path]:
-    """Yield the folder for one run. If it is a new one and nothing gets written, it is removed again."""
-    refuse_taken(out)
-    is_new = out is None or not out.exists()
-    out = make_folder(out)
-    try:
-        yield out
-    finally:
-        if is_new and not any(out.iterdir()):
-            out.rmdir()
-
-
 def print_table(lines: Sequence[Mapping[str, str]]) -> None:
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(lines[0]):
@@ -98,10 +85,6 @@ def publish(runs: Sequence[History], out: Path) -> Ranking:
         ranking, kept = files.publish(runs, out)
     print_report(ranking, kept, out)
     return ranking
-
-
-def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> None:
-    print(f"All conditions: {files.publish_study(rankings, out)}")
 
 
 def print_report(ranking: Ranking, kept: Sequence[str], out: Path) -> None:

@@ -1,6 +1,5 @@
 """Live progress: a bar for each run on a terminal, and a few plain lines anywhere else."""
 
-import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -13,7 +12,6 @@ from fedext.core.errors import cause_in
 from fedext.core.target import PERSONAL, main_metric
 from fedext.runs.formats import format_metric, format_seconds
 from fedext.runtime.settings import EventCallback
-from fedext.wire import flower
 
 _PLAIN_LINES = 4
 
@@ -43,7 +41,9 @@ class Progress:
             self._bars.stop()
 
     def warn(self, text: str) -> None:
-        if (line := self._prefix + text) not in self._warnings:  # a fleet's file is read once for each seed
+        """Show it above the bars, and without a traceback."""
+        line = self._prefix + cause_in(text) + users_line(text)
+        if line not in self._warnings:  # a fleet's file is read once for each seed
             self._warnings.add(line)
             self._console.print(line, style="yellow", soft_wrap=not self._console.is_terminal)
 
@@ -85,28 +85,3 @@ class Progress:
         yield on_event
         self._bars.update(bar, completed=1)
         self._prefix = ""
-
-
-@contextmanager
-def quiet_flower(progress: Progress) -> Iterator[None]:
-    """Show our warnings, above the bars and without tracebacks, and none of Flower's lines for each round."""
-    logger = flower.log.parent
-    assert logger is not None
-    handlers, level = logger.handlers, logger.level
-    logger.handlers = [_Warnings(progress)]
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.handlers = handlers
-        logger.setLevel(level)
-
-
-class _Warnings(logging.Handler):
-    def __init__(self, progress: Progress) -> None:
-        super().__init__()
-        self._progress = progress
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == flower.log.name:
-            self._progress.warn(cause_in(record.getMessage()) + users_line(record.getMessage()))

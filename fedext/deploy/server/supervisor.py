@@ -99,10 +99,8 @@ class Server:
                 try:
                     return self._attempt(on_ready)
                 except (_Crash, httpx.HTTPError) as crash:
-                    crashes = [
-                        *(at for at in crashes if time.monotonic() - at < _CRASH_WINDOW_SECONDS),
-                        time.monotonic(),
-                    ]
+                    now = time.monotonic()
+                    crashes = [at for at in (*crashes, now) if now - at < _CRASH_WINDOW_SECONDS]
                     if len(crashes) == _MAX_CRASHES:
                         raise RunError(f"Flower keeps failing: {crash} Its log is in {self._bundle.state}.") from None
                     self._say(f"Flower has failed: {crash} Starting it again.")
@@ -174,15 +172,8 @@ class Server:
     def _submit(self) -> int:
         overrides = self._bundle.state / "run-config.toml"
         overrides.write_text(tomli_w.dumps(self._submission.run_config), encoding="utf-8")
-        command = [
-            "flwr",
-            "run",
-            str(self._submission.app.resolve()),
-            "--format",
-            "json",
-            "--run-config",
-            str(overrides),
-        ]
+        app = self._submission.app.resolve()
+        command = ["flwr", "run", str(app), "--format", "json", "--run-config", str(overrides)]
         try:
             done = subprocess.run(command, env=self._environment, capture_output=True, timeout=_START_SECONDS)
             answer = json.loads(done.stdout)

@@ -35,7 +35,7 @@ class Candidate:
     tried: int
 
     def applied_to(self, spec: Spec) -> Spec:
-        return dataclasses.replace(spec, **self.training)
+        return dataclasses.replace(spec, lists={}, **self.training)
 
     def as_table(self) -> dict[str, Any]:
         """Return its table for an experiment file."""

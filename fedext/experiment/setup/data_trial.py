@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from fedext.strategies import AsyPFL, FedCompass
 from fedext.tasks.data import Data
 from fedext.tasks.sharing import share_out
 from fedext.wire import records
+from fedext.wire.flower import log
 
 
 class DataTrial(Trial):
@@ -101,6 +103,21 @@ class DataTrial(Trial):
             for steps, batch in lengths
         )
         return float(f"{self._defaults.rounds * slowest:.2g}")
+
+
+def trials_on(data: Data, spec: Spec) -> tuple[list[DataTrial], list[DataTrial]]:
+    """Return one for each seed, and those that tune on validation data."""
+    trials = [DataTrial(spec, data, seed) for seed in spec.seeds]
+    first = trials[0]
+    if all(len(own) == 1 for own in first.candidates.values()):
+        if spec.tuning_seeds:
+            log.warning("No setting has a list of values, so nothing is tuned, and --tuning-seed has no effect.")
+        return trials, []
+    if spec.rounds:
+        raise SettingError("The settings of a sweep differ in how long a round takes: give max-seconds, not rounds.")
+    tuning = replace(first.spec, stop_at_target=inputs.can_stop_at_target(first.spec), resume=False)
+    validation = data.for_tuning()
+    return trials, [DataTrial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds]
 
 
 def _setting_of(spec: Spec, fleet: Fleet, is_deployed: bool) -> Setting:

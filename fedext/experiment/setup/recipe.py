@@ -33,8 +33,7 @@ class Recipe:
 
     @classmethod
     def of(cls, spec: Spec, data: Data) -> Self:
-        given = replace(spec, lists={}).given()
-        training = {one.name: value for one, value in given.items() if one.on_client and value != one.neutral}
+        training = {one.name: value for one, value in spec.given().items() if one.on_client and value != one.neutral}
         tokens = {} if data.example.is_floating_point() else {"takes_tokens": True}
         return cls(str(spec.model), data.input_shape, data.classes, training | tokens)
 

@@ -114,9 +114,8 @@ class Trial(ABC):
         """The digest covers `task` too. A run's length is not part of it, since a run can be extended."""
         spec = candidate.applied_to(self.spec)
         code = [source_digest(str(name)) for name in (candidate.kind, spec.model, spec.client) if is_reference(name)]
-        options = dataclasses.replace(spec, lists={}).given()
         facts = {
-            "options": {option.name: value for option, value in options.items() if option.in_digest},
+            "options": {option.name: value for option, value in spec.given().items() if option.in_digest},
             "strategy": [candidate.kind, candidate.parameters],
             "task": {name: value for name, value in {**self.description, **task}.items() if name != "fleet"},
             "code": code,

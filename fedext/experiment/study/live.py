@@ -1,6 +1,7 @@
-"""The callbacks behind `--tensorboard` and `--on-event`."""
+"""Who follows a run as it goes: `--tensorboard`, `--on-event`, and whoever hears its warnings."""
 
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ from fedext.experiment.options.spec import Spec
 from fedext.report.live import TensorBoard
 from fedext.runtime.settings import EventCallback
 from fedext.tasks import references
+from fedext.wire.flower import log
 
 
 def check(spec: Spec) -> None:
@@ -41,3 +43,23 @@ def following(spec: Spec, run: Path, *others: EventCallback) -> Iterator[EventCa
                 callback(event)
 
         yield on_event
+
+
+@contextmanager
+def only_our_warnings(hear: Callable[[str], object]) -> Iterator[None]:
+    """Pass those to `hear`, and show none of Flower's lines for each round."""
+
+    class Relay(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.name == log.name:
+                hear(record.getMessage())
+
+    logger = logging.getLogger("flwr")
+    handlers, level = logger.handlers, logger.level
+    logger.handlers = [Relay()]
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import holds_experiment, write_experiment
@@ -16,7 +16,7 @@ from fedext.experiment.setup.candidates import Candidate, conditions, folder_nam
 from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import earlier, live
-from fedext.experiment.study.plans import Chain, Plan, carry_out
+from fedext.experiment.study.plans import Chain, Plan
 from fedext.experiment.study.tuning import SCORES_FILE, Scores, Tuning, measure
 from fedext.grids.local_ray import cluster_cpus, local_ray
 from fedext.report.summary import write_csv
@@ -24,10 +24,6 @@ from fedext.runs import label
 from fedext.runs.formats import format_setting
 from fedext.runtime.settings import EventCallback
 from fedext.tasks import references
-from fedext.wire.flower import log
-
-if TYPE_CHECKING:
-    from fedext.tasks.data import Data
 
 TUNING_FILE, BEST_FILE = "tuning.csv", "best.toml"
 
@@ -45,47 +41,24 @@ def prepare(spec: Spec) -> dict[str, "Comparison"]:
     if spec.code_dir:
         references.search_in(spec.code_dir)
     live.check(spec)
+    specs = conditions(spec)
     if spec.app is not None:
         app = FlowerApp(spec.app)
-        return {
-            name: Comparison(one, [AppTrial(one, app, seed) for seed in one.seeds], [])
-            for name, one in conditions(spec).items()
-        }
-    from fedext.experiment.setup.inputs import (  # it loads PyTorch, which an app may not have
-        load_data,
-        warn_of_few_tests,
-    )
+        return {name: Comparison(one, [AppTrial(one, app, seed) for seed in one.seeds]) for name, one in specs.items()}
+    from fedext.experiment.setup import data_trial, inputs  # they load PyTorch, which an app may not have
 
-    specs = conditions(spec)
     by_dataset = {one.dataset: one for one in specs.values()}
-    data = {dataset: load_data(one) for dataset, one in by_dataset.items()}
-    comparisons = {name: _comparison_on(data[one.dataset], one) for name, one in specs.items()}
+    data = {dataset: inputs.load_data(one) for dataset, one in by_dataset.items()}
+    comparisons = {name: Comparison(one, *data_trial.trials_on(data[one.dataset], one)) for name, one in specs.items()}
     for dataset, one in by_dataset.items():
-        warn_of_few_tests(one, data[dataset])
+        inputs.warn_of_few_tests(one, data[dataset])
     return comparisons
-
-
-def _comparison_on(data: "Data", spec: Spec) -> "Comparison":
-    from fedext.experiment.setup.data_trial import DataTrial
-    from fedext.experiment.setup.inputs import can_stop_at_target
-
-    trials = [DataTrial(spec, data, seed) for seed in spec.seeds]
-    first = trials[0]
-    if all(len(own) == 1 for own in first.candidates.values()):
-        if spec.tuning_seeds:
-            log.warning("No setting has a list of values, so nothing is tuned, and --tuning-seed has no effect.")
-        return Comparison(spec, trials, [])
-    if spec.rounds:
-        raise SettingError("The settings of a sweep differ in how long a round takes: give max-seconds, not rounds.")
-    tuning = dataclasses.replace(first.spec, stop_at_target=can_stop_at_target(first.spec), resume=False)
-    validation = data.for_tuning()
-    return Comparison(spec, trials, [DataTrial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds])
 
 
 class Comparison:
     """Strategies on one task and one kind of fleet. `tuning_trials` hold validation data in the test set's place."""
 
-    def __init__(self, spec: Spec, trials: Sequence[Trial], tuning_trials: Sequence[Trial]) -> None:
+    def __init__(self, spec: Spec, trials: Sequence[Trial], tuning_trials: Sequence[Trial] = ()) -> None:
         self.first, self._spec = trials[0], spec
         self._trials, self._tuning_trials = trials, tuning_trials
         self.is_tuned = bool(tuning_trials)
@@ -184,7 +157,7 @@ def _drive_in_turn(
         if plan.folder is None:
             return measure(trials[plan.trial], plan)
         with watch(plan) as on_event:
-            return carry_out(trials[plan.trial], plan, plan.folder, on_event)
+            return plan.carry_out(trials[plan.trial], plan.folder, on_event)
 
     for chain in chains:
         with suppress(StopIteration):

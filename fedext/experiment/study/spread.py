@@ -1,6 +1,5 @@
 """Whole runs side by side on Ray actors, which costs far less than sending each task to one."""
 
-import logging
 import os
 import tempfile
 import time
@@ -13,7 +12,8 @@ from typing import Any, NamedTuple
 
 from fedext.core.errors import FedextError
 from fedext.experiment.setup.trial import Trial
-from fedext.experiment.study.plans import Chain, Plan, carry_out
+from fedext.experiment.study import live
+from fedext.experiment.study.plans import Chain, Plan
 from fedext.experiment.study.tuning import measure
 from fedext.grids.ray_actors import Actor, Actors, result_of
 from fedext.runs.label import LABEL_FILE
@@ -34,27 +34,17 @@ class _Done(NamedTuple):
 
 class _Runner(Actor):
     def run(self, plan: Plan, files: Mapping[str, bytes]) -> _Done:
-        trial, warnings, seconds, failure = self.held[plan.trial], _Collector(), 0.0, None
-        logging.getLogger("flwr").handlers = [warnings]
-        with tempfile.TemporaryDirectory() as scratch:
+        trial, seconds, failure = self.held[plan.trial], 0.0, None
+        warnings: list[str] = []
+        with tempfile.TemporaryDirectory() as scratch, live.only_our_warnings(warnings.append):
             _unpack(files, Path(scratch))
             try:
                 if plan.folder is None:
                     return _Done(measure(trial, plan))
-                seconds = carry_out(trial, plan, Path(scratch))
+                seconds = plan.carry_out(trial, Path(scratch), lambda _: None)
             except FedextError as error:
                 failure = error
-            return _Done(seconds, _pack(Path(scratch)), warnings.lines, failure)
-
-
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.lines: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.name == flower.log.name:
-            self.lines.append(record.getMessage())
+            return _Done(seconds, _pack(Path(scratch)), warnings, failure)
 
 
 @dataclass

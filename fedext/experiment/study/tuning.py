@@ -8,6 +8,7 @@ import math
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from fedext.core.errors import RunError, SettingError, cause_in
 from fedext.core.target import lower_is_better
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
-from fedext.experiment.study.plans import Chain, Plan, Score, carry_out
+from fedext.experiment.study.plans import Chain, Plan
 from fedext.runs.formats import format_setting
 from fedext.runs.history import read_history
 from fedext.store.files import read_json, write_json
@@ -24,6 +25,20 @@ from fedext.wire.flower import log, silenced
 
 FORMAT_VERSION = 1
 SCORES_FILE = "study.json"
+
+
+@dataclass(frozen=True)
+class Score:
+    """`final` is the last value of the metric. A run that was given up has none, and missed the target until then."""
+
+    time_to_target: float | None = None
+    final: float | None = None
+    given_up_at: float | None = None
+    error: str | None = None
+
+
+class _Outrun(Exception):
+    pass
 
 
 class Scores:
@@ -120,9 +135,15 @@ class Tuning:
 
 def measure(trial: Trial, plan: Plan) -> Score:
     """Make a tuning run. Settings that diverge are to be expected, so they warn of nothing."""
+
+    def give_up_in_time(event: Mapping[str, Any]) -> None:
+        if plan.give_up_at is not None and event["kind"] == "dispatch" and event["time"] > plan.give_up_at:
+            raise _Outrun
+
     with tempfile.TemporaryDirectory(prefix="fedext-") as scratch, silenced():
         try:
-            carry_out(trial, plan, Path(scratch))
+            with suppress(_Outrun):
+                plan.carry_out(trial, Path(scratch), give_up_in_time)
         except RunError as error:
             return Score(error=cause_in(error))
         run = read_history(Path(scratch))
