@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from itertools import count
@@ -282,8 +283,25 @@ def test_an_error_of_several_lines_is_shown_whole(capsys):
     assert "the key fc.bias is missing" in line
 
 
-def test_a_mistyped_key_of_a_device_is_named_and_a_servers_file_may_be_utf_16(capsys):
-    assert fedext("deploy init lab pi --host 127.0.0.1 --port 1") == 0
+@pytest.fixture
+def silent_port():
+    """It is held, so that nothing else can answer there."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
+
+
+@pytest.mark.parametrize("device", ["0", "true", "1.5"])
+def test_a_check_reads_the_device_as_training_will(capsys, silent_port, device):
+    assert fedext(f"deploy init lab pi --host 127.0.0.1 --port {silent_port}") == 0
+    node = Path("lab/devices/pi/node.toml")
+    node.write_text(node.read_text().replace('"auto"', device))
+    assert fedext("deploy check lab/devices/pi") == 1
+    assert "The device must be auto, cpu, cuda or cuda:N" in capsys.readouterr().out
+
+
+def test_a_mistyped_key_of_a_device_is_named_and_a_servers_file_may_be_utf_16(capsys, silent_port):
+    assert fedext(f"deploy init lab pi --host 127.0.0.1 --port {silent_port}") == 0
     node, server = Path("lab/devices/pi/node.toml"), Path("lab/server/server.toml")
     node.write_text(node.read_text().replace("device =", "devcie =") + 'ward = "B"\n')
     assert fedext("deploy check lab/devices/pi") == 1

@@ -61,7 +61,7 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
         yield Finding("data", Grade.WARNING, "The server runs an app of its own, so data and CUDA are not checked.")
         return
     try:
-        yield _check_accelerator(bundle.node_config.get("device", "auto"))
+        yield _check_accelerator(str(bundle.node_config.get("device", "auto")))
         with chdir(bundle.folder):
             yield _check_data(bundle.node_config, contact.needs)
     except ImportError as error:
