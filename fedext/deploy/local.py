@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from fedext.core.errors import SettingError
 from fedext.deploy import bundles, credentials
 from fedext.deploy.bundles import DeviceBundle, ServerBundle
 from fedext.deploy.node.supervisor import supernode
@@ -17,10 +18,14 @@ from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import LOCAL_NODES, Spec
 from fedext.experiment.setup.trial import make_fleet
 
+_MAX_NODES = 1000
+
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:
     """Start a SuperNode for each client, with TLS and authentication as on many machines."""
     count = spec.clients or len(make_fleet(spec, LOCAL_NODES, 0))
+    if count > _MAX_NODES:
+        raise SettingError(f"One machine runs at most {_MAX_NODES:,} SuperNodes, not {count:,}. Lower --clients.")
     if spec.app is None:
         from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 

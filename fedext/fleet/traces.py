@@ -53,7 +53,10 @@ def _check_columns(table: Table, known: Sequence[str], optional: Sequence[str]) 
     read = {column for name in (*known, *_NAME_COLUMNS, "tasks") for column in table.matches(name)}
     for column, name in enumerate(table.names):
         if name and column not in read and (_SETTING.search(canonical(name)) or table.is_numeric(column)):
-            log.warning("%s: %s is ignored. The columns that count here are %s.", table.where(), name, ", ".join(known))
+            advice = f"The columns that count here are {', '.join(known)}."
+            if "latency" in canonical(name) and "overhead_seconds" in known:
+                advice = "Give the seconds that each task loses as overhead_seconds."
+            log.warning("%s: %s is ignored. %s", table.where(), name, advice)
 
 
 def naming_columns(table: Table) -> dict[int, bool]:

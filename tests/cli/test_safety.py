@@ -240,6 +240,7 @@ def test_evaluations_limits_those_on_the_clients(strategy):
         ("timing --model-mb 1 --clients 1000000000", "at most 10000000"),
         ("run --clients 9000000", "clients"),
         ("deploy local --clients 9000000", "clients"),
+        ("deploy local --app . --clients 5000", "at most 1,000 SuperNodes"),
         ("run --workers 1000000", "at most 10000"),
     ],
 )
@@ -252,6 +253,11 @@ def test_a_size_past_its_limit_is_refused_before_a_device_is_made(command, words
 def test_a_setting_without_effect_is_pointed_out(capsys):
     assert fedext(f"run {TINY} --rounds 1 --tuning-seed 5") == 0
     assert "--tuning-seed has no effect" in capsys.readouterr().err
+    Path("fixed.py").write_text(
+        "from fedext.strategies import FedBuff\nclass Fixed(FedBuff):\n    def __init__(self): super().__init__()"
+    )
+    assert fedext(f"run {TINY} --rounds 1 --strategy fixed:Fixed --concurrency 1 --fraction-evaluate 1") == 0
+    assert capsys.readouterr().err.count("has no effect on it") >= 2
     assert fedext("deploy server absent --workers 2 --fleet silos --seed 1 --seed 2") == 2
     assert "make no use of --fleet, --workers, each --seed but the first" in capsys.readouterr().err
 

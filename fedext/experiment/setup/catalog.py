@@ -17,6 +17,7 @@ from fedext.experiment.options.spec import TRAINING
 from fedext.experiment.options.values import Schedule, schedule_of
 from fedext.strategies import AdaptiveFedProx, EventStrategy, FedADM, FedOpt
 from fedext.tasks import references
+from fedext.wire.flower import log
 
 # What a table with a `type` can stand for.
 _VALUES = {
@@ -48,6 +49,10 @@ def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) ->
     elif setting.on_our_loop and not issubclass(kind, EventStrategy):
         raise SettingError(f"{name} runs in Flower's own loop, which only a simulation or an --app of yours can use.")
     sampling = {key: value for key, value in _sampling(kind, setting).items() if key in _signature(kind)}
+    if setting.concurrency not in (None, setting.clients) and not sampling.keys() & {"concurrency", "fraction_train"}:
+        log.warning("%s takes neither concurrency nor fraction_train, so --concurrency has no effect on it.", name)
+    if setting.fraction_evaluate and "fraction_evaluate" not in sampling:
+        log.warning("%s takes no fraction_evaluate, so --fraction-evaluate has no effect on it.", name)
     if "fraction_train" in given:  # it says how many nodes train, in place of the concurrency
         sampling = {key: value for key, value in sampling.items() if key not in ("concurrency", "min_train_nodes")}
     if schedule := schedule_of(setting.lr_schedule):
