@@ -69,9 +69,9 @@ class LatencyClient(NumPyClient):
     def fit(self, parameters: list[Any], config: dict[str, Any]) -> tuple[list[Any], int, dict[str, Any]]:
         if is_virtual(config):
             return self._client.fit(parameters, config)
-        task = _PacedTask(self._latency, self._context, config, sum(array.nbytes for array in parameters))
+        task = _PacedTask(self._latency, self._context, config, _bytes_of(parameters, config))
         arrays, examples, metrics = self._client.fit(parameters, config)
-        if not task.wait_out(metrics, examples, sum(array.nbytes for array in arrays)):
+        if not task.wait_out(metrics, examples, _bytes_of(arrays, metrics)):
             raise ConnectionError(_DROPPED)
         return arrays, examples, metrics
 
@@ -85,6 +85,10 @@ class LatencyClient(NumPyClient):
 
     def get_properties(self, config: dict[str, Any]) -> dict[str, Any]:
         return self._client.get_properties(config)
+
+
+def _bytes_of(arrays: list[Any], values: Mapping[str, Any]) -> int:
+    return records.bulk_bytes(values) + sum(int(array.nbytes) for array in arrays)
 
 
 class _PacedTask:

@@ -88,6 +88,21 @@ def test_a_node_waits_out_the_difference(make_app, clock, config, scale, work, t
     assert (clock.now, reply.content["metrics"]["compute-seconds"]) == pytest.approx((total, compute))
 
 
+def test_bytes_in_the_config_are_charged_as_the_model_is(make_app, clock):
+    send(make_app(FLEET), {"local-steps": 20, "table": bytes(2_000_000)})
+    assert clock.now == pytest.approx((8 + 16) / 8 + 10 + 4)
+
+
+def test_bytes_in_a_wrapped_clients_metrics_are_charged(clock):
+    class Client(NumPyClient):
+        def fit(self, parameters, config):
+            return [], 40, {"sketch": bytes(1_000_000)}
+
+    context = Context(1, 0, {"partition-id": 1}, RecordDict(), {})
+    LatencyClient(Client(), context, FLEET).fit([], {"local-steps": 20})
+    assert clock.now == pytest.approx(10 + 8 / 2)
+
+
 def test_scripted_speeds_and_slow_downs_carry_on_from_message_to_message(make_app, clock):
     app = make_app(Fleet([Device([1, 2], slowdowns=[Slowdown(10, start=3)])]))
     context, ends = Context(1, 0, {"partition-id": 0}, RecordDict(), {}), []
