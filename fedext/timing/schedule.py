@@ -182,9 +182,10 @@ class Schedule:
         if send.instructions or send.reports:  # instructions are confirmed, and what only training could tell is 1
             confirmed = {key: len(told) if isinstance(told, list) else told for key, told in send.instructions.items()}
             metrics = dict.fromkeys(send.reports, 1.0) | confirmed | metrics
-        base = self._uploaded(send)
+        base, seconds = self._uploaded(send), run.now - task.sent_at
+        collected: dict[str, Arrays] = {name: {} for name in send.collects}
         receipt, staleness = Receipt(task, metrics, "metrics"), run.version - task.version
-        update = Update(receipt, {}, base, run.layout, self._examples, staleness, run.now - task.sent_at, {})
+        update = Update(receipt, {}, base, run.layout, self._examples, staleness, seconds, {}, collected)
         run.selector.observe(run, update)
         if isinstance(decision := self._strategy.on_update(run, update), Drop):
             self._timing.dropped += 1

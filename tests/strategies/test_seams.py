@@ -226,6 +226,21 @@ def test_timing_alone_charges_attachments_as_a_simulation_does():
     assert (timing.times[1], timing.bytes_down, timing.bytes_up) == (pytest.approx(5), 8, 8)
 
 
+def test_timing_alone_gives_an_update_the_attachments_that_it_collects():
+    seen = []
+
+    class Reading(FedAsync):
+        def assign(self, run):
+            return [Send(node=node, collects=["drift"]) for node in run.draw(run.free_slots)]
+
+        def on_update(self, run, update):
+            seen.append(update.attachments["drift"])
+            return super().on_update(run, update)
+
+    simulate_timing(Reading(), 8, Fleet.scripted([1]), train_config=TASK, num_rounds=2)
+    assert seen == [{}, {}]  # like its arrays
+
+
 def test_a_client_keeps_no_part_of_an_earlier_strategy():
     class Unequipped(Scaffold):
         client_parts = ()
