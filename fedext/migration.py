@@ -12,7 +12,6 @@ from flwr.common import parameters_to_ndarrays
 from flwr.server import ServerAppComponents
 from flwr.server.strategy import FedAvg as LegacyFedAvg
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import Strategy
 
 from fedext.core import keys
 from fedext.core.errors import RunError, SettingError
@@ -30,6 +29,7 @@ _LEGACY_HOOKS = (
     "evaluate",
 )
 _FIRST_NODE_SECONDS = 600
+_Configure = Callable[..., Iterable[Message]]
 
 
 def migrate(
@@ -103,17 +103,15 @@ class ServerSetup:
             if value is not None and not (name == "fraction_train" and getattr(strategy, "concurrency", None)):
                 setattr(strategy, name, value)
         for hook, function in self.config_functions.items():
-            setattr(strategy, hook, _with_config(strategy, hook, function))
+            setattr(strategy, hook, _with_config(getattr(strategy, hook), function))
         return strategy
 
 
-def _with_config(strategy: Strategy, hook: str, function: Callable[[int], Mapping[str, Any]]) -> Callable[..., Any]:
-    own, once_per_round = getattr(strategy, hook), lru_cache(maxsize=1)(function)
+def _with_config(own: _Configure, function: Callable[[int], Mapping[str, Any]]) -> _Configure:
+    once_per_round = lru_cache(maxsize=1)(function)
 
     def configure(server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> Iterable[Message]:
-        merged = ConfigRecord({**config, **once_per_round(server_round)})
-        messages: Iterable[Message] = own(server_round, arrays, merged, grid)
-        return messages
+        return own(server_round, arrays, ConfigRecord({**config, **once_per_round(server_round)}), grid)
 
     return configure
 

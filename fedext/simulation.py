@@ -16,7 +16,7 @@ from fedext.core.errors import SettingError
 from fedext.core.target import Target
 from fedext.fleet.fleet import Fleet, had_former_outages, with_former_outages
 from fedext.grids.in_process import InProcessHost, NodeConfig
-from fedext.grids.jobs import Host, TakesParts
+from fedext.grids.jobs import Host, OwnClient
 from fedext.grids.local_ray import local_ray
 from fedext.grids.rounds import RoundsGrid
 from fedext.grids.seeding import seeded
@@ -98,7 +98,7 @@ def simulate(
     parts = getattr(strategy, "client_parts", ())
     with (
         limited_threads(threads),
-        client_app.following(parts) if parts and isinstance(client_app, TakesParts) else nullcontext(),
+        client_app.following(parts) if parts and isinstance(client_app, OwnClient) else nullcontext(),
         _host(client_app, run_config or {}, node_config or {}, workers, threads) as host,
         flower.server_identity(),
         seeded(derive_seed(seed, "server")),

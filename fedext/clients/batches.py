@@ -1,8 +1,12 @@
-"""Batches from any PyTorch data set."""
+"""Batches from any PyTorch data set, from a user's loader, and for a whole stack of clients at once."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
-from typing import Any, TypeAlias
+from operator import itemgetter
+from typing import Any, Self, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
@@ -11,6 +15,12 @@ from fedext.core.errors import SettingError
 
 Batch: TypeAlias = tuple[Any, Any]
 Collate: TypeAlias = Callable[[list[Any]], Batch]
+
+_STEPS_AT_ONCE = 32
+_NOT_AN_EXAMPLE = (
+    "An example must be a pair (inputs, target). For other data, give TorchClient a `collate` "
+    "function that turns a list of examples into (inputs, targets)."
+)
 
 
 class Batches:
@@ -32,10 +42,11 @@ class Batches:
         """
         batch_size = min(batch_size, self.size)
         if isinstance(self._dataset, IterableDataset):  # it has no index, so only the start can be drawn
-            examples = islice(self._repeated(), seed % self.size, None)
+            complaint = "The data set yielded nothing. It must be possible to iterate it again."
+            examples = islice(_endless(self._dataset, complaint), seed % self.size, None)
             while True:
                 yield self._assemble(list(islice(examples, batch_size)))
-        for indices in shuffled_indices(self.size, batch_size, seed):
+        for indices in _shuffled_indices(self.size, batch_size, seed):
             yield self._take(self._dataset, indices)
 
     def in_order(self, batch_size: int) -> Iterator[tuple[Batch, int]]:
@@ -48,38 +59,60 @@ class Batches:
             for indices in torch.arange(self.size).split(batch_size):
                 yield self._take(self._dataset, indices), len(indices)
 
-    def _repeated(self) -> Iterator[Any]:
-        assert isinstance(self._dataset, IterableDataset)
-        while True:
-            served = 0
-            for example in self._dataset:
-                served += 1
-                yield example
-            if not served:
-                raise SettingError("The data set yielded nothing. It must be possible to iterate it again.")
-
     def _take(self, dataset: Dataset[Any], indices: torch.Tensor) -> Batch:
         # Exact types: a subclass may transform its examples in __getitem__.
         if type(dataset) is Subset:
             return self._take(dataset.dataset, torch.tensor([int(dataset.indices[i]) for i in indices.tolist()]))
         if type(dataset) is TensorDataset and self._collate is None:
-            return self._pair([tensor[indices] for tensor in dataset.tensors])
+            return _pair_on(self._device, [tensor[indices] for tensor in dataset.tensors], _NOT_AN_EXAMPLE)
         return self._assemble([dataset[index] for index in indices.tolist()])
 
     def _assemble(self, examples: list[Any]) -> Batch:
-        return self._pair((self._collate or default_collate)(examples))
-
-    def _pair(self, batch: Any) -> Batch:
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise SettingError(
-                "An example must be a pair (inputs, target). For other data, give TorchClient a `collate` "
-                "function that turns a list of examples into (inputs, targets)."
-            )
-        inputs, targets = map_tensors(batch, lambda tensor: tensor.to(self._device))
-        return inputs, targets
+        return _pair_on(self._device, (self._collate or default_collate)(examples), _NOT_AN_EXAMPLE)
 
 
-def shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -> Iterator[torch.Tensor]:
+class LoaderBatches:
+    """Serves a loader's batches on a device. `unpack` makes a pair (inputs, targets) of one."""
+
+    def __init__(self, loader: DataLoader[Any], unpack: Callable[[Any], Batch] | None, device: torch.device) -> None:
+        self._loader, self._unpack, self._device = loader, unpack, device
+
+    def repeated(self) -> Iterator[Batch]:
+        not_a_pair = "A batch must be (inputs, targets). Pass unpack=lambda b: (b['x'], b['y'])."
+        no_batch = "The loader gave no batch. With drop_last, it needs a full batch of examples."
+        for batch in _endless(self._loader, no_batch):
+            yield _pair_on(self._device, self._unpack(batch) if self._unpack else batch, not_a_pair)
+
+    def sample(self, count: int, size: int) -> Iterator[Batch]:
+        with torch.random.fork_rng(devices=[]):  # leave the training's shuffle as it would have been
+            return iter(list(islice(self._examples() if size == 1 else self.repeated(), count)))
+
+    def _examples(self) -> Iterator[Batch]:
+        for batch in self.repeated():
+            rows: list[Any] = []
+            _map_tensors(batch, rows.append)
+            for row in range(len(rows[0])):
+                yield tuple(_map_tensors(batch, itemgetter(slice(row, row + 1))))
+
+
+def _endless(source: Iterable[Any], complaint: str) -> Iterator[Any]:
+    """Iterate again and again. Unlike `itertools.cycle` it keeps nothing, so a loader shuffles anew."""
+    while True:
+        is_empty = True
+        for item in source:
+            is_empty = False
+            yield item
+        if is_empty:
+            raise SettingError(complaint)
+
+
+def _pair_on(device: torch.device, batch: Any, complaint: str) -> Batch:
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        raise SettingError(complaint)
+    return tuple(_map_tensors(batch, lambda tensor: tensor.to(device)))
+
+
+def _shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -> Iterator[torch.Tensor]:
     """Cut one shuffle after another into pieces of `batches` batches."""
     generator, count = torch.Generator().manual_seed(seed), batches * batch_size
     order = torch.empty(0, dtype=torch.long)
@@ -90,12 +123,69 @@ def shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) ->
         order = order[count:]
 
 
-def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
+def _map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
     """Apply a function to each tensor in nested lists and mappings, and to anything else that can be moved."""
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, function) for key, item in value.items()}
+        return {key: _map_tensors(item, function) for key, item in value.items()}
     if hasattr(value, "to"):
         return function(value)
     if isinstance(value, list | tuple):
-        return [map_tensors(item, function) for item in value]
+        return [_map_tensors(item, function) for item in value]
     return value
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A data set that is some rows of two tensors."""
+
+    inputs: torch.Tensor
+    targets: torch.Tensor
+    indices: torch.Tensor
+
+    @classmethod
+    def of(cls, dataset: Dataset[Any]) -> Self | None:
+        # Exact types: a subclass may transform its examples, and draw random numbers for that.
+        if type(dataset) is Subset and (whole := cls.of(dataset.dataset)):
+            with suppress(IndexError, TypeError, ValueError):  # the plain path reports that for this client alone
+                chosen = torch.tensor([int(index) for index in dataset.indices], dtype=torch.long)
+                return cls(whole.inputs, whole.targets, whole.indices[chosen])
+        if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+            return cls(dataset.tensors[0], dataset.tensors[1], torch.arange(len(dataset)))
+        return None
+
+    @cached_property
+    def size(self) -> int:
+        return len(self.indices)
+
+    @cached_property
+    def form(self) -> tuple[Any, ...]:
+        return tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in (self.inputs, self.targets))
+
+
+def stacked_batches(
+    data: Sequence[Rows], seeds: Sequence[int], steps: Sequence[int], batch_size: int, device: torch.device
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield for each step the batches of the clients that take it: the same that each would draw by itself."""
+    at_once = min(steps[0], _STEPS_AT_ONCE)
+    orders = [_shuffled_indices(rows.size, batch_size, seed, at_once) for rows, seed in zip(data, seeds, strict=True)]
+    first = data[0]
+    is_shared = all(rows.inputs is first.inputs and rows.targets is first.targets for rows in data)
+    for start in range(0, steps[0], at_once):
+        count = sum(own > start for own in steps)
+        chosen = [data[client].indices[next(orders[client])] for client in range(count)]
+        picks = (
+            torch.stack(chosen).view(count, at_once, batch_size).transpose(0, 1).contiguous().to(first.inputs.device)
+        )
+        for step, picked in zip(range(start, steps[0]), picks, strict=False):
+            while steps[count - 1] <= step:
+                count -= 1
+            if is_shared:  # as for Subsets of one data set: one call then serves all clients
+                flat = picked[:count].view(-1)
+                inputs, targets = (
+                    t.index_select(0, flat).unflatten(0, (count, -1)) for t in (first.inputs, first.targets)
+                )
+            else:
+                pairs = list(zip(data[:count], picked, strict=False))
+                inputs = torch.stack([rows.inputs.index_select(0, own) for rows, own in pairs])
+                targets = torch.stack([rows.targets.index_select(0, own) for rows, own in pairs])
+            yield inputs.to(device), targets.to(device)

@@ -5,14 +5,14 @@ import time
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from flwr.app import Context, Message, MessageType, MetricRecord
+from flwr.app import Context, Message, MetricRecord
 from flwr.client import NumPyClient
 
 from fedext.clients.mods import CallNext
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.fleet import Fleet
-from fedext.grids.jobs import is_virtual
+from fedext.grids.jobs import is_training, is_virtual
 from fedext.runtime.work import WorkMeter
 from fedext.wire import flower, legacy, records
 
@@ -43,7 +43,7 @@ class LatencyMod:
 
     def __call__(self, message: Message, context: Context, call_next: CallNext) -> Message:
         config = records.config_of(message.content)
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN or is_virtual(config):
+        if not is_training(message) or is_virtual(config):
             return call_next(message, context)
         task = _PacedTask(self, context, config, records.payload_bytes(message.content))
         reply = call_next(message, context)

@@ -7,9 +7,8 @@ from collections.abc import Collection
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
-from fedext.clients import weights
 from fedext.clients.batches import Batch
-from fedext.clients.objective import loss_on, measure
+from fedext.clients.models import load_weights, loss_on, measure, to_record
 from fedext.clients.training import Part, Training
 from fedext.core import keys
 from fedext.core.errors import SettingError
@@ -128,7 +127,7 @@ class Personal(Part):
         self._ties = {name: strength * fisher.get(name, 1.0) for name in self._shared}
         self._model = copy.deepcopy(training.model)  # it starts as the first model received
         if stored := personal_arrays(training.state):
-            weights.load(self._model, stored)
+            load_weights(self._model, stored)
         self._own = {name: p for name, p in self._model.named_parameters() if name in self._shared}
 
     def after_step(self, batch: Batch) -> None:
@@ -142,7 +141,7 @@ class Personal(Part):
         arrays = self._model.state_dict()
         # No server checks this model, and a NaN in it would stay for good.
         if not any(tensor.isnan().any() for tensor in arrays.values()):
-            self.training.state[PERSONAL_KEY] = weights.to_record(arrays)
+            self.training.state[PERSONAL_KEY] = to_record(arrays)
 
 
 def fisher_diagonal(training: Training, examples: int) -> dict[str, torch.Tensor]:

@@ -14,9 +14,8 @@ from flwr.clientapp import ClientApp
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedext.clients import weights
 from fedext.clients.batches import Batches, Collate
-from fedext.clients.objective import Loss, classification_loss, score
+from fedext.clients.models import Loss, classification_loss, load_weights, score, to_record
 from fedext.clients.parts import personal_arrays
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
@@ -100,7 +99,7 @@ class TorchClient(ClientApp):
         """Return the arrays of a model that is built under this seed."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return weights.to_record(self._build().state_dict())
+            return to_record(self._build().state_dict())
 
     def evaluate_fn(self, dataset: Dataset[Any]) -> EvaluateFn:
         """Return an `evaluate_fn` that gives the global model's loss and accuracy on `dataset`."""
@@ -179,7 +178,7 @@ class TorchClient(ClientApp):
 
     def _model(self, arrays: ArrayRecord) -> nn.Module:
         model = self._build().to(pick_device(self._device))
-        weights.load(model, arrays)
+        load_weights(model, arrays)
         return model
 
     def _batches(self, source: NodeData, context: Context) -> Batches:

@@ -2,11 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,9 +12,8 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fedext.clients import weights
-from fedext.clients.batches import Batch, map_tensors
-from fedext.clients.objective import Loss
+from fedext.clients.batches import Batch, LoaderBatches
+from fedext.clients.models import Loss, load_weights, to_record, to_tensors
 from fedext.clients.parts import Frozen, MeasuredEnds, Personal, Probe, Proximal, ScaledRate, personal_arrays
 from fedext.clients.training import Part, Training, take_steps
 from fedext.core import checks, keys
@@ -48,11 +45,8 @@ class Trained:
 
     def fit_result(self) -> tuple[list[Any], int, dict[str, Any]]:
         """Return what a `NumPyClient`'s `fit` must."""
-        return (
-            self.arrays.to_numpy_ndarrays(),
-            int(self.metrics[keys.NUM_EXAMPLES]),
-            checks.python_numbers(self.metrics),
-        )
+        metrics = checks.python_numbers(self.metrics)
+        return self.arrays.to_numpy_ndarrays(), int(metrics[keys.NUM_EXAMPLES]), metrics
 
 
 def _renamed(own: str, names: Mapping[str, str]) -> str:
@@ -97,20 +91,20 @@ def train(
     settings, examples = merged_config(config, context), len(loader.dataset)
     if not examples:
         return idle_task(model, settings, with_own(parts))
-    source = _LoaderBatches(loader, unpack, next(model.parameters()).device)
-    batch_size = loader.batch_size or math.ceil(examples / max(1, len(loader)))
+    device = next(model.parameters()).device
+    source = LoaderBatches(loader, unpack, device)
     training = Training(
-        model,
-        loss,
-        optimizer,
-        source.repeated(),
-        source.sample,
-        batch_size,
-        examples,
-        len(loader),
-        settings,
-        context.state,
-        unpacked(attachments, next(model.parameters()).device),
+        model=model,
+        loss=loss,
+        optimizer=optimizer,
+        batches=source.repeated(),
+        sample=source.sample,
+        batch_size=loader.batch_size or math.ceil(examples / max(1, len(loader))),
+        examples=examples,
+        epoch_steps=len(loader),
+        config=settings,
+        state=context.state,
+        received=unpacked(attachments, device),
     )
     with ExitStack() as restore:  # the model and the optimiser are the caller's, and may serve the next task
         for parameter in model.parameters():
@@ -124,7 +118,7 @@ def train(
 def load_personal(model: nn.Module, context: Context) -> bool:
     """Load the node's personal model into `model`, and say whether it has one yet."""
     if stored := personal_arrays(context.state):
-        weights.load(model, stored)
+        load_weights(model, stored)
     return bool(stored)
 
 
@@ -156,7 +150,7 @@ def with_own(parts: Sequence[type[Part]]) -> list[type[Part]]:
 
 def unpacked(attachments: ArrayRecord | None, device: torch.device) -> dict[str, dict[str, torch.Tensor]]:
     received: dict[str, dict[str, torch.Tensor]] = {}
-    for key, tensor in weights.to_tensors(attachments).items() if attachments else ():
+    for key, tensor in to_tensors(attachments).items() if attachments else ():
         attachment, _, name = key.partition("/")
         received.setdefault(attachment, {})[name] = tensor.to(device)
     return received
@@ -173,13 +167,13 @@ def run_task(training: Training, parts: Sequence[type[Part]]) -> Trained:
         for name, array in upload.items()
         if array.is_floating_point()
     }
-    return Trained(weights.to_record(upload), {keys.NUM_EXAMPLES: training.examples} | training.metrics, list(state))
+    return Trained(to_record(upload), {keys.NUM_EXAMPLES: training.examples} | training.metrics, list(state))
 
 
 def idle_task(model: nn.Module, config: Mapping[str, Any], parts: Sequence[type[Part]]) -> Trained:
     """Answer for a node without data, under the usual keys: Flower's strategies refuse replies whose keys differ."""
     usual, state = [keys.NUM_EXAMPLES, keys.COMPUTE_SECONDS, keys.LOCAL_STEPS, keys.TRAIN_LOSS], model.state_dict()
-    arrays = weights.to_record({name: state[name] for name in keys.uploaded(_with_frozen_names(config, model), state)})
+    arrays = to_record({name: state[name] for name in keys.uploaded(_with_frozen_names(config, model), state)})
     return Trained(arrays, dict.fromkeys(usual + [part.key for part in parts if part.key in config], 0), list(state))
 
 
@@ -191,32 +185,3 @@ def _with_frozen_names(config: Mapping[str, Any], model: nn.Module) -> Mapping[s
     by_position = {str(position): name for position, name in enumerate(names)}
     entries = json.loads(frozen) if isinstance(frozen, str) else frozen
     return {**config, keys.FROZEN_ARRAYS: [e if e in names else by_position.get(str(e), str(e)) for e in entries]}
-
-
-class _LoaderBatches:
-    def __init__(self, loader: DataLoader[Any], unpack: Callable[[Any], Batch] | None, device: torch.device) -> None:
-        self._loader, self._unpack, self._device = loader, unpack, device
-
-    def repeated(self) -> Iterator[Batch]:
-        while True:
-            served = False
-            for raw in self._loader:
-                batch, served = self._unpack(raw) if self._unpack else raw, True
-                if not isinstance(batch, list | tuple) or len(batch) != 2:
-                    raise SettingError("A batch must be (inputs, targets). Pass unpack=lambda b: (b['x'], b['y']).")
-                inputs, targets = map_tensors(batch, lambda tensor: tensor.to(self._device))
-                yield inputs, targets
-            if not served:
-                raise SettingError("The loader gave no batch. With drop_last, it needs a full batch of examples.")
-
-    def sample(self, count: int, size: int) -> Iterator[Batch]:
-        with torch.random.fork_rng(devices=[]):  # leave the training's shuffle as it would have been
-            return iter(list(islice(self._examples() if size == 1 else self.repeated(), count)))
-
-    def _examples(self) -> Iterator[Batch]:
-        for batch in self.repeated():
-            rows: list[Any] = []
-            map_tensors(batch, rows.append)
-            for row in range(len(rows[0])):
-                inputs, targets = map_tensors(batch, itemgetter(slice(row, row + 1)))
-                yield inputs, targets

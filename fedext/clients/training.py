@@ -13,7 +13,7 @@ from flwr.app import RecordDict
 from torch import nn
 
 from fedext.clients.batches import Batch
-from fedext.clients.objective import Loss, loss_on
+from fedext.clients.models import Loss, loss_on
 from fedext.core import keys
 
 

@@ -27,8 +27,7 @@ class ForeignHost(Host):
         self._devices: dict[int, int] = {}
         self._running: dict[str, tuple[str, Message]] = {}  # the Grid's id -> our id, the request
         self._latest: dict[int, str] = {}  # node -> the Grid's id
-        self._wanted: set[str] = set()
-        self._replies: dict[str, Message] = {}
+        self._replies: dict[str, Message | None] = {}  # for each request that is not settled
 
     @property
     def run(self) -> FlowerRun:
@@ -52,7 +51,7 @@ class ForeignHost(Host):
         # Flower's simulation runtime would run two messages to one node at once.
         while self._latest.get(node) in self._running:
             self._poll()
-        self._wanted.add(message_id)
+        self._replies[message_id] = None
         for config in records.config_records(request.content).values():
             config.update({keys.VIRTUAL_DEVICE: self._devices[node], keys.VIRTUAL_SEED: seed})
         if grid_id := self._translator.push(request):
@@ -62,12 +61,11 @@ class ForeignHost(Host):
             self._keep(message_id, flower.error_reply(request, flower.CLIENT_RAISED, "the Grid refused the message"))
 
     def fetch(self, message_id: str) -> Message:
-        while message_id not in self._replies:
+        while (reply := self._replies[message_id]) is None:
             self._poll()
-        return self._replies.pop(message_id)
+        return reply
 
     def settle(self, message_id: str, keep_state: bool) -> None:
-        self._wanted.discard(message_id)
         self._replies.pop(message_id, None)
 
     def _poll(self) -> None:
@@ -82,6 +80,6 @@ class ForeignHost(Host):
             time.sleep(_POLL_SECONDS)
 
     def _keep(self, message_id: str, reply: Message) -> None:
-        if message_id in self._wanted:
+        if message_id in self._replies:
             flower.set_reply_to(reply, message_id)
             self._replies[message_id] = reply

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedext.grids.jobs import Host, Job, Outcome, Stackable, Stacker, StackMember, inside_simulate
+from fedext.grids.jobs import Host, Job, Outcome, OwnClient, Stacker, StackMember, inside_simulate
 from fedext.grids.seeding import seeded
 from fedext.wire import flower, legacy, records
 from fedext.wire.flower import FlowerRun
@@ -32,7 +32,7 @@ class InProcessHost(Host):
 
     def __init__(self, app: ClientApp, run_config: Mapping[str, Any], node_config: NodeConfig, lanes: int = 1) -> None:
         self._app = app
-        self._stacker = app.stacker() if isinstance(app, Stackable) else None
+        self._stacker = app.stacker() if isinstance(app, OwnClient) else None
         is_parallel = lanes > 1 and self._stacker is not None and self._stacker.gains_from_threads
         self._lanes = ThreadPoolExecutor(lanes, "fedext-stack") if is_parallel else None
         self._run = flower.local_run(dict(run_config))

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message, MessageType, RecordDict
 
 from fedext.core import keys
 from fedext.core.stored import Resumable
@@ -31,38 +31,32 @@ class Outcome:
     state: RecordDict | None
 
 
-class StackMember(Protocol):
+@dataclass(frozen=True)
+class StackMember:
     """A job that can train together with others of its `kind`, up to `stack_size` of them."""
 
-    @property
-    def job(self) -> Job: ...
-
-    @property
-    def kind(self) -> Hashable: ...
-
-    @property
-    def stack_size(self) -> int: ...
+    job: Job
+    kind: Hashable
+    stack_size: int
 
 
 class Stacker(Protocol):
+    gains_from_threads: bool
+
     def admit(self, job: Job) -> StackMember | None:
         """Return None for a job that must go through the app itself."""
 
     def train(self, members: Sequence[Any]) -> list[Message]:
         """It uses no global generator and no `context.state`, so threads may call it at once."""
 
-    @property
-    def gains_from_threads(self) -> bool: ...
-
 
 @runtime_checkable
-class TakesParts(Protocol):
+class OwnClient(Protocol):
+    """What a `TorchClient` offers beyond a ClientApp, said here without PyTorch."""
+
     def following(self, parts: Sequence[Any]) -> AbstractContextManager[object]:
         """Follow a strategy's own instructions too, within the block."""
 
-
-@runtime_checkable
-class Stackable(Protocol):
     def stacker(self) -> Stacker | None: ...
 
 
@@ -76,6 +70,10 @@ def inside_simulate() -> Iterator[None]:
         yield
     finally:
         _IN_SIMULATE.reset(token)
+
+
+def is_training(message: Message) -> bool:
+    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
 def is_virtual(config: Mapping[str, Any]) -> bool:

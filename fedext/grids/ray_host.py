@@ -118,7 +118,7 @@ class RayHost(InProcessHost):
         parcels = [self._parcel(self._waiting.pop(message_id), len(message_ids)) for message_id in message_ids]
         self._running[self._actors.call("execute", parcels)] = message_ids
 
-    def _parcel(self, job: Job, beside: int = 0) -> Parcel:
+    def _parcel(self, job: Job, beside: int) -> Parcel:
         """Each task that is yet to be sent may need a stored version, so that many are kept."""
         models, content = records.array_records(job.request.content), RecordDict(dict(job.request.content))
         needed = beside + len(self._waiting) + len(self._stackable)

@@ -4,7 +4,7 @@ The strategy is not changed. Its hooks are observed for the length of the run, a
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
@@ -17,9 +17,8 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Task
 from fedext.fleet import Fleet
-from fedext.grids.jobs import Host
+from fedext.grids.jobs import Host, is_training
 from fedext.grids.seeding import seeded
-from fedext.grids.timeline import is_training
 from fedext.grids.virtual import VirtualGrid
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
 from fedext.runtime.federated_evaluation import metrics_by_node
@@ -146,10 +145,8 @@ class RoundsGrid(VirtualGrid):
     def _observing(self) -> Iterator[None]:
         strategy = self._strategy
         own_aggregate_train = strategy.aggregate_train
-        own_configure_evaluate, own_aggregate_evaluate = (
-            strategy.configure_evaluate,
-            strategy.aggregate_evaluate,
-        )
+        own_configure_evaluate = strategy.configure_evaluate
+        own_aggregate_evaluate = strategy.aggregate_evaluate
 
         def aggregate_train(server_round: int, replies: Iterable[Message]) -> Any:
             arrays, metrics = own_aggregate_train(server_round, replies)
@@ -176,10 +173,8 @@ class RoundsGrid(VirtualGrid):
             self._progress.add_federated_evaluation(server_round, metrics, metrics_by_node(replies))
             return metrics
 
-        hooks: Mapping[str, Any] = {
-            hook.__name__: hook for hook in (aggregate_train, configure_evaluate, aggregate_evaluate)
-        }
-        with patch.multiple(strategy, **hooks):
+        hooks: list[Any] = [aggregate_train, configure_evaluate, aggregate_evaluate]
+        with patch.multiple(strategy, **{hook.__name__: hook for hook in hooks}):
             yield
 
     def _end_round(self, server_round: int, arrays: ArrayRecord | None, metrics: MetricRecord | None) -> None:

@@ -22,7 +22,7 @@ from fedext.core.errors import SettingError
 from fedext.core.stored import Resumable
 from fedext.fleet import Fleet
 from fedext.fleet.device import Conditions
-from fedext.grids.jobs import Host, Outcome
+from fedext.grids.jobs import Host, Outcome, is_training
 from fedext.runtime.clock import GridEvent, Joined, Left, Replied
 from fedext.runtime.work import PLACES, Work, WorkMeter, next_occasion, place_among_ties
 from fedext.wire import flower, records
@@ -70,10 +70,6 @@ class _Task:
 
 
 SAVED_CLASSES = (_Rank, _Step, _Task, Outcome)
-
-
-def is_training(message: Message) -> bool:
-    return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
 class Timeline(Resumable):

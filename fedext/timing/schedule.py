@@ -1,24 +1,33 @@
-"""Drives a strategy's state machine with updates that hold no arrays.
+"""`simulate_timing` drives a strategy's state machine with updates that hold no arrays.
 
 It has a loop of its own because Flower's messages alone cost several times what a whole update may here. The tests
 hold it to the times of `simulate`, for every strategy.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from random import Random
 from typing import Any
 
+import numpy as np
+from flwr.app import ArrayRecord
+
 from fedext.core import checks, keys
-from fedext.core.arrays import Arrays
+from fedext.core.arrays import Arrays, Layout, Tensor
+from fedext.core.draws import derive_seed
 from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Drop, Receipt, Send, Stop, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.selection import NodeSet
-from fedext.strategies import EventStrategy
+from fedext.fleet import Fleet
+from fedext.strategies import EventStrategy, FedADM
 from fedext.timing.agenda import Agenda, Errand, Kind
+from fedext.wire import records
 from fedext.wire.records import bulk_bytes
 
 _MAX_FRUITLESS_EVENTS, _EVENTS_PER_NODE = 100_000, 10
+_LAYERS = 10
 
 
 @dataclass
@@ -49,20 +58,86 @@ class Timing:
         return self.total_staleness / self.updates if self.updates else None
 
 
-class Schedule:
+def simulate_timing(
+    strategy: EventStrategy[Any],
+    model: ArrayRecord | int,
+    fleet: Fleet,
+    seed: int = 0,
+    *,
+    train_config: Mapping[str, Any],
+    num_rounds: int | None = None,
+    max_seconds: float | None = None,
+    timeout: float | None = None,
+    examples: int = 1000,
+    message_seconds: float = 0.0,
+    aggregation_seconds: float = 0.0,
+) -> Timing:
+    """Run a strategy's scheduling and nothing else. With a free server, the times are those of `simulate`.
+
+    Parameters
+    ----------
+    strategy
+        One of fedext's. Overrides of `configure_train` and `aggregate_train` are not called.
+    model
+        The model, or its size in bytes. A size stands for ten equal layers.
+    train_config
+        It must hold `local-steps`, and `batch-size` if the devices scale with that.
+    examples
+        How many each node has.
+    message_seconds, aggregation_seconds
+        The server's time for each message that it sends or receives, and for each version. It does one thing at a time.
+
+    The other arguments are those of `simulate`.
+    """
+    if not isinstance(strategy, EventStrategy):
+        raise SettingError("Timing alone needs one of fedext's strategies. FedOpt() is FedAvg.")
+    if isinstance(strategy, FedADM):
+        raise SettingError("FedADM's schedule follows from what the clients learn, so it needs a real simulation.")
+    if not isinstance(fleet, Fleet):
+        raise SettingError("fleet must be a Fleet, such as Fleet.phones(100).")
+    if checks.optional_whole("num_rounds", num_rounds, 0) is None and max_seconds is None:
+        raise SettingError("The run has no end: give num_rounds, max_seconds or both.")
+    if isinstance(model, ArrayRecord):
+        layout = Layout.of(arrays := records.decode(model), strategy.statistics)
+    else:
+        size = int(checks.number("The model's size in bytes", model, at_least=1, at_most=1e15))
+        arrays, layout = _stand_in(size), Layout(frozenset(), frozenset())
+    run = Run(
+        model=arrays,
+        layout=layout,
+        rng=Random(derive_seed(checks.whole("seed", seed, at_least=0), "sampling", "train")),
+        concurrency_for=strategy.concurrency_for,
+        config=keys.with_hyphens(train_config or {}),
+        last_version=num_rounds,
+        last_time=checks.optional_positive("max_seconds", max_seconds),
+        selector=strategy.new_selector(),
+    )
+    agenda = Agenda(fleet, seed, run.config)
+    return _Schedule(strategy, run, agenda, timeout, examples, message_seconds, aggregation_seconds).drive(len(fleet))
+
+
+def _stand_in(size: int) -> dict[str, Tensor]:
+    """Arrays that have a size, and take no memory."""
+    sizes = (size // _LAYERS + (layer < size % _LAYERS) for layer in range(_LAYERS))
+    return {f"layer{index}.weight": np.broadcast_to(np.uint8(0), (size,)) for index, size in enumerate(sizes)}
+
+
+class _Schedule:
     def __init__(
         self,
         strategy: EventStrategy[Any],
         run: Run,
         agenda: Agenda,
-        timeout: float,
+        timeout: float | None,
         examples: int,
         message_seconds: float,
         aggregation_seconds: float,
     ) -> None:
         self._strategy, self._run, self._agenda = strategy, run, agenda
-        self._timeout, self._examples = timeout, examples
-        self._message_seconds, self._aggregation_seconds = message_seconds, aggregation_seconds
+        self._message_seconds = checks.number("message_seconds", message_seconds, at_least=0)
+        self._aggregation_seconds = checks.number("aggregation_seconds", aggregation_seconds, at_least=0)
+        self._timeout = checks.optional_positive("timeout", timeout) or math.inf
+        self._examples = checks.whole("examples", examples)
         if (steps := run.configured_steps()) is None:
             raise SettingError("Without clients, a task's size must be given: put 'local-steps' into train_config.")
         self._steps = steps
@@ -112,10 +187,8 @@ class Schedule:
             elif isinstance(decision, Stop):
                 return False
         for errand in sent:
-            limit = errand.send.time_limit
-            self._agenda.add(
-                errand.leaves + (self._timeout if limit is None else min(limit, self._timeout)), Kind.ALARM, 0, errand
-            )
+            limit = math.inf if errand.send.time_limit is None else errand.send.time_limit
+            self._agenda.add(errand.leaves + min(limit, self._timeout), Kind.ALARM, subject=errand)
         return True
 
     def _send(self, send: Send) -> Errand:

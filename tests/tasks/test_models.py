@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 from fedext.clients import TorchClient
 from fedext.core.errors import SettingError
-from fedext.strategies.timelyfl_plan import find_layers
+from fedext.strategies.timelyfl import find_layers
 from fedext.tasks.data import REGRESSION
 from fedext.tasks.models import MODELS, loss_of, model_builder
 

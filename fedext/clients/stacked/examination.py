@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedext.clients.objective import Loss, loss_on
+from fedext.clients.batches import Rows
+from fedext.clients.models import Loss, loss_on
 from fedext.clients.stacked.chain import ChainStep, chain_of
-from fedext.clients.stacked.rows import Rows
 from fedext.clients.stacked.stack import MappedStep, Rule, Stack
 from fedext.clients.training import PlainSGD
 from fedext.grids.seeding import seeded

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedext.clients.objective import Loss
+from fedext.clients.models import Loss
 from fedext.clients.parts import freeze
 
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -12,15 +12,15 @@ import torch
 from flwr.app import Message, MessageType, MetricRecord
 from torch.utils.data import Dataset
 
+from fedext.clients.batches import Rows, stacked_batches
 from fedext.clients.parts import Frozen, Probe, Proximal, ScaledRate
 from fedext.clients.stacked.examination import StackableModel
-from fedext.clients.stacked.rows import Rows, stacked_batches
 from fedext.clients.stacked.stack import Stack
 from fedext.clients.trainer import draw_seeds, merged_config, steps_of
 from fedext.clients.training import Part
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
-from fedext.grids.jobs import Job
+from fedext.grids.jobs import Job, StackMember
 from fedext.wire import records
 
 # The most clients in a stack, bytes of their weights, and bytes of their activations. A CPU has its caches to fit.
@@ -31,9 +31,7 @@ _CONFIRMED_KEYS = (keys.LR_SCALE, keys.PROBE, keys.PROXIMAL_MU)
 
 
 @dataclass(frozen=True)
-class _Task:
-    job: Job
-    stack_size: int
+class _Task(StackMember):
     config: Mapping[str, Any]
     rows: Rows
     batch_size: int
@@ -42,10 +40,6 @@ class _Task:
     rate: float
     mu: float
     frozen: frozenset[str]
-
-    @property
-    def kind(self) -> Hashable:
-        return self.batch_size, self.frozen, self.mu > 0, self.rows.form
 
 
 class TorchStacker:
@@ -62,18 +56,14 @@ class TorchStacker:
         self._unserved, self._other_keys = {part.key for part in parts if part not in _SERVED}, set(other_keys)
         self._model, self._data, self._device = model, data, device
         self._rows_of = lru_cache(maxsize=4096)(lambda partition: Rows.of(data[partition]))
-
-    @property
-    def gains_from_threads(self) -> bool:
-        size = self._model.bytes + keys.DEFAULT_BATCH_SIZE * self._model.bytes_per_example
-        return self._device.type == "cpu" and size >= _SMALLEST_FOR_THREADS
+        step_bytes = model.bytes + keys.DEFAULT_BATCH_SIZE * model.bytes_per_example
+        self.gains_from_threads = device.type == "cpu" and step_bytes >= _SMALLEST_FOR_THREADS
 
     @torch.no_grad()
     def train(self, members: Sequence[_Task]) -> list[Message]:
         started, order = time.perf_counter(), sorted(range(len(members)), key=lambda index: -members[index].steps)
         tasks = [members[index] for index in order]
-        requests = [task.job.request for task in tasks]
-        stack = self._stack(tasks, requests)
+        stack = self._stack(tasks)
         step, totals = self._model.step(stack, tasks[0].frozen), torch.zeros(len(tasks), device=self._device)
         seeds = [draw_seeds(torch.Generator().manual_seed(task.job.seed))[0] for task in tasks]
         data, steps = [task.rows for task in tasks], [task.steps for task in tasks]
@@ -82,12 +72,11 @@ class TorchStacker:
         trained = {name: array.numpy(force=True) for name, array in stack.arrays.items() if name not in tasks[0].frozen}
         seconds = (time.perf_counter() - started) / len(tasks)
         replies: dict[int, Message] = {}
-        for row, (task, request, total) in enumerate(zip(tasks, requests, totals.tolist(), strict=True)):
+        for row, (task, total) in enumerate(zip(tasks, totals.tolist(), strict=True)):
             arrays = {} if task.config.get(keys.PROBE) else {name: array[row, ...] for name, array in trained.items()}
-            content = {records.model_of(request)[0]: records.encode(arrays)}
-            replies[order[row]] = Message(
-                records.content_of({**content, "metrics": _metrics(task, total, seconds)}), reply_to=request
-            )
+            name, metrics = records.model_of(task.job.request)[0], _metrics(task, total, seconds)
+            content = records.content_of({name: records.encode(arrays), "metrics": metrics})
+            replies[order[row]] = Message(content, reply_to=task.job.request)
         return [replies[index] for index in range(len(members))]
 
     def admit(self, job: Job) -> _Task | None:
@@ -114,10 +103,11 @@ class TorchStacker:
         batch_size, (clients, weights, activations) = min(batch_size, rows.size), _LIMITS[self._device.type]
         fitting = min(weights // self._model.bytes, activations // (batch_size * self._model.bytes_per_example))
         most = max(1, min(clients, fitting))
-        return _Task(job, most, config, rows, batch_size, epoch_steps, steps, rate, mu, frozenset(frozen))
+        kind = (batch_size, frozenset(frozen), mu > 0, rows.form)
+        return _Task(job, kind, most, config, rows, batch_size, epoch_steps, steps, rate, mu, frozenset(frozen))
 
-    def _stack(self, tasks: Sequence[_Task], requests: Sequence[Message]) -> Stack:
-        models = [records.decode(records.model_of(request)[1]) for request in requests]
+    def _stack(self, tasks: Sequence[_Task]) -> Stack:
+        models = [records.decode(records.model_of(task.job.request)[1]) for task in tasks]
         arrays = {}
         for name, like in self._model.state.items():
             arrays[name] = torch.from_numpy(np.stack([model.pop(name) for model in models])).to(like).contiguous()

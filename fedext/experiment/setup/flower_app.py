@@ -20,8 +20,8 @@ from fedext.core.errors import FedextError, SettingError
 from fedext.core.text import decode
 from fedext.fleet import Fleet
 from fedext.grids.in_process import InProcessHost
+from fedext.grids.jobs import is_training
 from fedext.grids.seeding import seeded
-from fedext.grids.timeline import is_training
 from fedext.grids.virtual import VirtualGrid
 from fedext.migration import ServerSetup
 from fedext.wire import flower

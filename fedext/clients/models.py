@@ -1,14 +1,16 @@
-"""A model's loss on a batch, and its scores on a data set."""
+"""A PyTorch model's loss on a batch, its scores on a data set, and its weights as Flower's arrays."""
 
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import torch
+from flwr.app import ArrayRecord
 from torch import nn
 
 from fedext.clients.batches import Batch, Batches
 from fedext.core.errors import SettingError
+from fedext.wire import records
 
 Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
@@ -91,3 +93,17 @@ def _classifies(outputs: Any, targets: Any) -> bool:
         and outputs.shape[1] > 1
         and (outputs.shape[0], *outputs.shape[2:]) == tuple(targets.shape)
     )
+
+
+def to_record(tensors: Mapping[str, torch.Tensor]) -> ArrayRecord:
+    """NumPy has no bfloat16, so it travels as float32, which holds it exactly."""
+    widened = {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in tensors.items()}
+    return records.encode({name: tensor.numpy(force=True) for name, tensor in widened.items()})
+
+
+def to_tensors(record: ArrayRecord) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array.copy()) for name, array in records.decode(record).items()}
+
+
+def load_weights(model: nn.Module, record: ArrayRecord) -> None:
+    model.load_state_dict(to_tensors(record))
