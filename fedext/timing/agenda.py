@@ -69,10 +69,11 @@ class Agenda:
 
     def start(self, errand: Errand, download_bytes: int) -> None:
         task, send, node, now = errand.task, errand.send, errand.task.node, errand.leaves
-        occasion = next_occasion(self._occasions, self._just_probed, node, keys.is_probe(send.instructions))
+        told = {**send.config, **send.instructions}
+        occasion = next_occasion(self._occasions, self._just_probed, node, keys.is_probe(told))
         conditions = self._devices[node].conditions(self._seed, node, occasion, now, self._sent[node])
         self._sent[node] += 1
-        costs = tuple((key, send.config[key]) for key in keys.COSTS if key in send.config) if send.config else ()
+        costs = tuple((key, told[key]) for key in keys.COSTS if key in told) if told else ()
         work = self._work(task.steps, costs, conditions.batch_size is not None)
         errand.compute_seconds = conditions.compute_seconds(work.steps, work.batch_size)
         computed = now + conditions.download_seconds(download_bytes) + errand.compute_seconds
@@ -81,8 +82,7 @@ class Agenda:
         else:
             errand.ends, errand.is_lost = now + conditions.drops_after * (computed - now), True
         self.errands[node] = errand
-        is_drawn = send.config and not errand.is_lost
-        place = place_among_ties(self._seed, node, self._sent[node], send.config) if is_drawn else node
+        place = place_among_ties(self._seed, node, self._sent[node], told) if told and not errand.is_lost else node
         self.add(errand.ends, Kind.END, place, errand)
 
     def next(self, until: float) -> tuple[float, Kind, int, Any] | None:
