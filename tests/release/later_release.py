@@ -68,7 +68,7 @@ def test_the_option_on_the_command_line_and_in_a_file():
 
 
 def test_the_option_in_a_sweep():
-    Path("sweep.toml").write_text(EXPERIMENT + 'smoothing = [1, 0]\nmetric = "loss"\nfleet = "equal"\nmax-seconds = 3')
+    Path("sweep.toml").write_text(EXPERIMENT + 'smoothing = [1, 0]\nfleet = "equal"\nmax-seconds = 3')
     assert main(["run", "sweep.toml", "--out", "o"]) == 0
     tried = {line["setting"]: line["is_best"] for line in read_csv(Path("o/tuning.csv"))}
     assert tried == {"smoothing = 1.0": "False", "smoothing = 0.0": "True"}
