@@ -11,6 +11,7 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -58,13 +59,15 @@ def _signature_defaults(kind: type) -> dict[str, Any]:
 
 def digestible_repr(*first_released: str) -> Callable[[Any], str]:
     """Make the `__repr__` of a dataclass that digests are taken of. A later field shows only where it matters."""
+    values_of, template = attrgetter(*first_released), ", ".join(f"{name}={{!r}}" for name in first_released)
 
     def represent(value: Any) -> str:
-        shown = _fields_of(value)
-        if len(shown) > len(first_released):
+        text = template.format(*values_of(value))
+        if len(value.__dataclass_fields__) > len(first_released):
             former = former_values(type(value))
-            shown = {name: item for name, item in shown.items() if name in first_released or item != former[name]}
-        return f"{type(value).__qualname__}({', '.join(f'{name}={item!r}' for name, item in shown.items())})"
+            for name, item in _fields_of(value).items():
+                text += f", {name}={item!r}" if name not in first_released and item != former[name] else ""
+        return f"{type(value).__qualname__}({text})"
 
     return represent
 
