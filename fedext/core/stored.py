@@ -10,7 +10,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar
 
@@ -52,7 +52,7 @@ def former_values(kind: type) -> dict[str, Any]:
     return values
 
 
-@cache
+@lru_cache
 def _signature_defaults(kind: type) -> dict[str, Any]:
     return {name: p.default for name, p in inspect.signature(kind).parameters.items() if p.default is not p.empty}
 

@@ -59,6 +59,15 @@ def test_a_new_setting_that_is_used_counts_as_a_change(strategy, fleet, words):
     assert simulated("fedbuff-adam", "out", 60).events[0]["time"] > 20
 
 
+def test_a_run_under_a_former_default_keeps_it():
+    shutil.copytree(SAMPLES / "fedavgm", "out")
+    for rounds in (3, 4):
+        assert (
+            main(f"run --strategy fedavgm --model linear --clients 2 --resume --out out --rounds {rounds}".split()) == 0
+        )
+    assert not Path("out/superseded").exists()
+
+
 def test_the_option_on_the_command_line_and_in_a_file():
     Path("plain.toml").write_text(EXPERIMENT)
     Path("smooth.toml").write_text(EXPERIMENT + "smoothing = 1")

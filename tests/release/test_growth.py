@@ -20,6 +20,7 @@ GROWTH = [
         "    heard: list = field(default_factory=list)\n",
     ),
     ("strategies/fedbuff.py", "        state.weight += weight\n", "        state.heard.append(update.node)\n"),
+    ("core/optimizers.py", "    beta: float = 0.9\n", "    nesterov: bool = False\n"),
     ("core/buffer.py", "    weights: dict[str, float] = field(default_factory=dict)\n", "    largest: float = 0.0\n"),
     (
         "runtime/pool.py",

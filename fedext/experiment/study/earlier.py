@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError
-from fedext.core.stored import plain
+from fedext.core.stored import differences, plain
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
@@ -26,10 +26,15 @@ from fedext.store.folder import (
     fleet_digests,
     refuse_taken,
 )
-from fedext.strategies import Adam, Momentum, Yogi
 from fedext.wire.flower import log
 
-_FORMER_OPTIMIZERS = {"fedavgm": Momentum(beta=0.5), "fedadam": Adam(lr=0.01), "fedyogi": Yogi(lr=0.01)}
+# As run.json has them, which is also how they count in a digest.
+_ADAPTIVE = {"lr": 0.01, "beta1": 0.9, "tau": 1e-3, "initial_variance": None, "beta2": 0.99, "bias_correction": False}
+_FORMER_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "fedavgm": {"type": "Momentum", "lr": 1.0, "beta": 0.5},
+    "fedadam": {"type": "Adam", **_ADAPTIVE},
+    "fedyogi": {"type": "Yogi", **_ADAPTIVE},
+}
 
 
 def refuse_other_task(trial: Trial, out: Path) -> None:
@@ -81,10 +86,12 @@ def keep_outages(trials: Sequence[Trial], out: Path) -> None:
 
 def as_begun(candidate: Candidate, folder: Path) -> Candidate:
     """Let a run that began under an earlier default go on under it."""
-    former = plain(_FORMER_OPTIMIZERS.get(candidate.kind))
+    former = _FORMER_OPTIMIZERS.get(candidate.kind)
     if not former or "server_optimizer" in candidate.parameters or not (folder / RUN_FILE).exists():
         return candidate
-    if read_history(folder).settings["strategy_arguments"].get("server_optimizer") != former:
+    run = read_history(folder)
+    stored = run.settings["strategy_arguments"].get("server_optimizer")
+    if any(differences(former, stored, run.unsaid, "strategy_arguments.server_optimizer.")):
         return candidate
     log.warning("%s keeps the server optimiser with which it began, which is no longer the default.", folder.name)
     return replace(candidate, parameters={**candidate.parameters, "server_optimizer": former})
