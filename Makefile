@@ -14,13 +14,16 @@ GRPC := .venv/flwr-1.39.0
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-slow test-oldest test-grpc test-wheel claims bench docs lint install
+.PHONY: demo test test-broad test-slow test-oldest test-grpc test-wheel claims bench docs lint install
 
 demo: $(INSTALLED)
 	$(BIN)/fedext compare
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not broad"
+
+test-broad: $(INSTALLED)
+	$(BIN)/pytest -m "broad and not slow"
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow --durations 10

@@ -131,6 +131,7 @@ def test_a_file_of_the_users_under_one_of_our_names_stops_the_study_before_it_wr
     assert contents("o") == {Path("o", name): b"mine"}
 
 
+@pytest.mark.broad
 def test_after_a_kill_at_any_write_the_same_command_leaves_the_same_result(monkeypatch):
     """The folder is copied as it is just before each file is replaced and each event is logged."""
     Path("s.toml").write_text(SWEEP.replace("[0.5, 0.1]", "0.5") + "[parameters.fedbuff]\nlr = [0.5, 0.1]")
@@ -175,6 +176,7 @@ def test_a_folder_with_only_a_log_starts_again_and_loses_nothing(log):
     assert [path.read_text() for path in Path("o").glob("superseded/*")] == [log] * bool(log)
 
 
+@pytest.mark.broad
 def test_a_reader_who_leaves_costs_neither_the_run_nor_its_report():
     reader, writer = os.pipe()
     os.close(reader)

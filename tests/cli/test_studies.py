@@ -96,6 +96,7 @@ def label(folder):
     return json.loads((folder / "label.json").read_text())
 
 
+@pytest.mark.broad
 def test_the_choice_is_that_of_running_every_setting_in_full(compare, tmp_path, monkeypatch):
     assert compare(STUDY, "--strategy", "fedbuff") == 0
     chosen = label(tmp_path / "o" / "fedbuff-seed0")
@@ -115,6 +116,7 @@ def test_the_choice_is_that_of_running_every_setting_in_full(compare, tmp_path, 
     assert settings(tmp_path / "o" / "fedbuff-seed1")["train_config"]["lr"] == chosen["chosen"]["lr"]
 
 
+@pytest.mark.broad
 def test_tuning_never_sees_the_test_set(compare, tmp_path, monkeypatch):
     assert compare(STUDY) == 0
     honest = datasets.digits(None)
@@ -134,6 +136,7 @@ def test_without_a_target_the_final_value_chooses_and_a_diverging_setting_loses(
 
 
 @pytest.mark.parametrize("stop_after", [3, "tuning"])
+@pytest.mark.broad
 def test_an_interrupted_study_goes_on_to_the_same_result(compare, tmp_path, monkeypatch, runs_made, stop_after):
     assert compare(STUDY, out="unbroken") == 0
     total, run = len(runs_made), Trial.run

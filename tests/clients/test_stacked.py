@@ -104,6 +104,7 @@ def updates(build, stack, dtype, **options):
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.broad
 def test_each_update_is_the_plain_paths(model, optimizer, device, stacks, monkeypatch):
     monkeypatch.setitem(stacker._LIMITS, "cpu", stacker._LIMITS["cuda"])
     # In double precision, so that a mistake cannot pass for rounding error.
@@ -141,6 +142,7 @@ def test_the_schedule_is_the_same_and_instructions_that_cannot_stack_are_still_f
         np.testing.assert_allclose(stacked.arrays[name], array, atol=1e-5)
 
 
+@pytest.mark.broad
 def test_a_seed_gives_the_same_bits_on_any_cores_or_workers_and_across_a_resume(tmp_path, monkeypatch):
     def result(**options):
         return run(FedBuff(1), MODELS["cnn"], options={"num_rounds": 12} | options).result.arrays

@@ -21,6 +21,7 @@ def _ray():
 
 
 @pytest.mark.usefixtures("_ray")
+@pytest.mark.broad
 class TestOnWorkers:
     def test_a_dead_actor_is_replaced_and_its_task_gives_the_same_result(self, tmp_path):
         def train(call):

@@ -55,6 +55,7 @@ def meddling(call):
 
 
 @pytest.mark.usefixtures("_ray")
+@pytest.mark.broad
 class TestOnWorkers:
     def test_a_seed_gives_the_same_bits_for_any_number_of_workers(self, tmp_path):
         def run(workers, seed):
@@ -113,6 +114,7 @@ def test_five_simulations_leave_no_process_behind():
     assert wait_until(lambda: descendants(os.getpid()).keys() <= before.keys())
 
 
+@pytest.mark.broad
 def test_our_ray_stays_on_this_machine_and_out_of_the_home_folder(tmp_path, monkeypatch):
     import ray
 
@@ -170,6 +172,7 @@ def run_python(code):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.broad
 def test_a_client_that_imports_torch_late_is_seeded_and_strategies_import_neither_torch_nor_ray():
     run_python("""
         import random, sys

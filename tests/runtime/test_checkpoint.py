@@ -48,6 +48,7 @@ def test_fedbuff_with_adam_stopped_with_a_part_filled_buffer_and_tasks_in_flight
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.broad
 def test_a_counter_in_the_clients_state_goes_on_across_a_resume(tmp_path, workers):
     app = client(lambda call: call.reply(call.w, count=call.task + 1))
     for rounds in (1, 2, 3):

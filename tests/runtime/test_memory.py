@@ -35,6 +35,7 @@ def models_held(strategy, fleet, versions, moments, kind="dispatch"):
 
 
 @pytest.mark.parametrize("make", [FedAsync, partial(FedBuff, 1)])
+@pytest.mark.broad
 def test_only_the_versions_in_use_are_held(make):
     fleet = Fleet.scripted(np.random.default_rng(0).uniform(1, 13, 1000)).replace(dropout=0.1)
     counts = models_held(make(concurrency=10), fleet, 500, range(50, 501, 50))

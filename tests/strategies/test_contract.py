@@ -73,6 +73,7 @@ def test_no_decision_depends_on_how_long_a_running_task_will_take(make):
     assert (first_difference["kind"], first_difference["node"]) == ("arrival", 2)
 
 
+@pytest.mark.broad
 def test_late_nodes_start_from_the_version_then_current(make):
     fleet = Fleet.scripted([0.4] * 10).replace(range(5, 10), availability=Availability([(50, math.inf)]))
     played = play(make(), fleet, max_seconds=80)
@@ -151,6 +152,7 @@ def test_it_runs_on_a_grid_in_real_time(make):
     assert result.arrays["w"].numpy().min() > 0
 
 
+@pytest.mark.broad
 def test_it_keeps_a_batch_norm_net_learning_on_phones_with_churn(make):
     data = digits(None)
     parts = [Subset(data.train, range(start, len(data.train), 12)) for start in range(12)]
@@ -203,6 +205,7 @@ devices = st.builds(
     fraction_evaluate=st.sampled_from([0, 1]),
     seed=st.integers(0, 99),
 )
+@pytest.mark.broad
 def test_the_log_is_lawful_on_any_fleet(make, fleet, concurrency, timeout, faults, fraction_evaluate, seed):
     def unreliable(call):
         if np.random.random() < faults:

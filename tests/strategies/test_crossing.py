@@ -116,6 +116,7 @@ def test_no_strategy_is_left_out():
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("make_app", [message_app, numpy_app])
 @pytest.mark.parametrize("way", [in_process, around_a_grid, pytest.param(on_ray, marks=pytest.mark.slow)])
+@pytest.mark.broad
 def test_on_a_virtual_clock(way, make_app, name, tmp_path, request):
     if way is on_ray:
         request.getfixturevalue("one_ray")

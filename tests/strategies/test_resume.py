@@ -36,6 +36,7 @@ def stored(folder):
     return [(folder / name).read_bytes() for name in ("events.jsonl", "model.npz", "run.json")]
 
 
+@pytest.mark.broad
 def test_interrupted_after_every_few_events(make, tmp_path):
     unbroken, resumed, stops = run(make, tmp_path / "unbroken", max_seconds=45), None, 0
     while resumed is None:
