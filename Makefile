@@ -23,7 +23,7 @@ test: $(INSTALLED)
 	$(PYTEST) -m "not slow and not broad"
 
 test-broad: $(INSTALLED)
-	$(BIN)/pytest -m "broad and not slow"
+	$(PYTEST) -m "broad and not slow"
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow --durations 10
