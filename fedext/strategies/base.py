@@ -93,6 +93,7 @@ class EventStrategy(Steered[State]):
         resume: bool = False,
         checkpoint_seconds: float | None = None,
         on_event: EventCallback | None = None,
+        compression: str | None = None,
     ) -> TimedResult:
         """Train until the first limit is reached. Seconds are simulated on a `VirtualGrid`, and otherwise real.
 
@@ -125,6 +126,9 @@ class EventStrategy(Steered[State]):
             in a simulation at most every 10 s.
         on_event
             Called with each event of the log as it happens.
+        compression
+            "float16", "int8" or "topk:0.01". Nodes upload their changes in that form, and real ones need
+            `fedext.clients.compression_mod`.
         """
         settings = RunSettings.among(locals())
         if self._loop is not None:
