@@ -1,6 +1,7 @@
 """Data sets by name, or from a user's function."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, targets_of
 from fedext.tasks.loaders.huggingface import from_hugging_face
 from fedext.tasks.loaders.images import images
-from fedext.tasks.loaders.speech import speech_commands
+from fedext.tasks.loaders.speech import FEATURES, speech_commands
 from fedext.tasks.loaders.standard import cifar10, cifar100, digits, fashion_mnist, mnist
 from fedext.tasks.loaders.synthetic import synthetic
 from fedext.tasks.loaders.text import text
@@ -28,7 +29,7 @@ DATASETS: dict[str, Callable[[Path | None], Data]] = {
     "cifar10": cifar10,
     "cifar100": cifar100,
     "text": text,
-    "speech-commands": speech_commands,
+    **{name: partial(speech_commands, features=features) for name, features in FEATURES.items()},
     "images": images,
 }
 
@@ -43,7 +44,7 @@ def load(name: str, folder: Path | None) -> Data:
         return synthetic(detail)
     if kind == "hf" and detail:
         return from_hugging_face(detail, folder)
-    if kind and detail:
+    if kind and detail and kind != "speech-commands":
         return _from_function(name, folder)
     raise SettingError(
         f"--dataset must be {', '.join(DATASETS)}, synthetic:ALPHA,BETA, synthetic:iid, hf:NAME, FILE.csv "

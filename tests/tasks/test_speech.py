@@ -5,7 +5,7 @@ from scipy.io import wavfile
 
 from fedext.core.errors import SettingError
 from fedext.tasks.datasets import load, share_out
-from fedext.tasks.loaders.speech import mfcc, read_second
+from fedext.tasks.loaders.speech import log_mel, mfcc, read_second
 from tests.tasks.files import tone, write_speech, write_wav
 
 
@@ -21,6 +21,25 @@ def test_mfcc_agrees_with_the_log_mel_spectrogram_of_transformers():
     cosines = np.sqrt(2 / 40) * np.cos(np.pi / 40 * np.outer(np.arange(40), np.arange(40) + 0.5))
     cosines[0] /= np.sqrt(2)
     np.testing.assert_allclose(mfcc(samples), cosines @ logs, atol=1e-4)
+
+
+def test_the_mel_input_agrees_with_the_spectrogram_of_transformers(tmp_path):
+    audio = pytest.importorskip("transformers.audio_utils")
+    samples = tone(440) + np.random.default_rng(0).normal(0, 0.05, 16_000)
+    samples[12_000:] = 0
+    bands = audio.mel_filter_bank(513, 128, 20, 8000, 16_000, mel_scale="htk")
+    settings = {"power": 2, "center": False, "mel_filters": bands, "mel_floor": 1e-6, "log_mel": "log"}
+
+    def reference(samples):
+        return audio.spectrogram(samples, audio.window_function(400, "hann"), 400, 160, 1024, **settings)
+
+    np.testing.assert_allclose(log_mel(samples), reference(samples), atol=1e-4)
+    (write_speech(tmp_path) / "testing_list.txt").write_text("low/00000000_nohash_0.wav")
+    data = load("speech-commands:mel", tmp_path)
+    assert data.input_shape == (1, 128, 98)
+    restored = data.test[0][0][0].T * torch.tensor(data.encoding["sds"]) + torch.tensor(data.encoding["means"])
+    clip = wavfile.read(tmp_path / "low" / "00000000_nohash_0.wav")[1] / 2**15
+    np.testing.assert_allclose(restored.T, reference(clip), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +90,8 @@ def test_a_wrong_layout_is_refused(tmp_path):
     write_speech(tmp_path)
     with pytest.raises(SettingError, match="files for each word"):
         load("speech-commands", tmp_path / "low")
+    with pytest.raises(SettingError, match=r"speech-commands:mel, .* not 'speech-commands:mels'"):
+        load("speech-commands:mels", tmp_path)
     (tmp_path / "testing_list.txt").write_text("up/1_nohash_0.wav")
     with pytest.raises(SettingError, match="must name some of the clips"):
         load("speech-commands", tmp_path)

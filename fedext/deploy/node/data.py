@@ -82,7 +82,7 @@ def _recoded(
         return TensorDataset(tokens[inputs], tokens[targets])
     if len(own["means"]) != len(wanted["means"]):
         raise SettingError(f"{source} has {len(own['means'])} channels, and the server's data {len(wanted['means'])}.")
-    # There is a mean for each channel of an image, or else for each row of MFCCs.
+    # There is a mean for each channel of an image, or else for each band or coefficient of speech.
     shape = (-1, 1, 1) if len(own["means"]) == inputs.shape[1] else (-1, 1)
     mean, sd, new_mean, new_sd = (
         torch.tensor(encoding[key]).view(shape) for encoding in (own, wanted) for key in ("means", "sds")

@@ -1,11 +1,11 @@
 """Keyword spotting on folders laid out as Speech Commands (Warden, arXiv 1804.03209): WORD/SPEAKER_nohash_N.wav."""
 
-import math
 import struct
 import warnings
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import chain
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import scipy  # it imports its parts when they are first used, and signal is slow
@@ -19,13 +19,31 @@ from fedext.tasks.loaders.folders import existing, files_under, name_of, read_te
 
 _AFTER_SPEAKER = "_nohash_"
 RATE = 16_000
-_FRAME, _HOP, _BANDS = 400, 160, 40  # 25 ms, every 10 ms
+_FRAME, _HOP = 400, 160  # 25 ms, every 10 ms
 _LOWEST_HERTZ, _FLOOR = 20, 1e-6
 _MAX_BYTES, _RATES = 64 * 2**20, range(4_000, 384_001)
-_MFCC_SHAPE = (_BANDS, 1 + (RATE - _FRAME) // _HOP)
+Features: TypeAlias = Callable[[NDArray[np.float64]], NDArray[np.float64]]
 
 
-def speech_commands(folder: Path | None) -> Data:
+def log_mel(samples: NDArray[np.float64], bands: int = 128, dft: int = 1024) -> NDArray[np.float64]:
+    """Return (bands, frames): the log power in each mel band, under a Hann window that is padded to `dft` samples.
+
+    The defaults are the input of the light keyword model of TimelyFL (arXiv 2304.06947).
+    """
+    window, triangles = _filters(bands, dft)
+    spectra = scipy.fft.rfft(np.lib.stride_tricks.sliding_window_view(samples, _FRAME)[::_HOP] * window, dft)
+    return np.log(np.maximum(triangles @ (spectra.real**2 + spectra.imag**2).T, _FLOOR))
+
+
+def mfcc(samples: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return (coefficients, frames): the orthonormal DCT-II of 40 such bands."""
+    return np.asarray(scipy.fft.dct(log_mel(samples, bands=40, dft=_FRAME), axis=0, norm="ortho"))
+
+
+FEATURES: dict[str, Features] = {"speech-commands": mfcc, "speech-commands:mel": log_mel}
+
+
+def speech_commands(folder: Path | None, features: Features = mfcc) -> Data:
     folder = existing(folder, "speech-commands", "WORD/*.wav")
     found = {word: files_under(word, [".wav"]) for word in subfolders(folder) if word.name != "_background_noise_"}
     words = {name_of(word): paths for word, paths in found.items() if paths}
@@ -37,7 +55,7 @@ def speech_commands(folder: Path | None) -> Data:
         path: (label, f"{word}/{name_of(path)}") for label, (word, paths) in enumerate(words.items()) for path in paths
     }
     paths = [path for path, (_, name) in clips.items() if name not in validation]
-    refuse_too_large(len(paths) * math.prod(_MFCC_SHAPE), folder)
+    refuse_too_large(len(paths) * features(np.zeros(RATE)).size, folder)
     speakers = _speakers(paths)
     if list_path:
         testing = _listed(list_path)
@@ -45,10 +63,7 @@ def speech_commands(folder: Path | None) -> Data:
         if is_test.all() or not is_test.any():
             raise SettingError(f"{list_path} must name some of the clips but not all, each as WORD/FILE.wav.")
     parts = (np.flatnonzero(~is_test), np.flatnonzero(is_test)) if list_path else hold_out(len(paths), speakers)
-    inputs = [torch.empty(len(part), 1, *_MFCC_SHAPE, dtype=torch.float32) for part in parts]
-    with threadpool_limits(1):  # the products are too small to share out
-        for row, index in zip(chain(*(x.numpy() for x in inputs)), chain(*parts), strict=True):
-            row[0] = mfcc(read_second(paths[index]))
+    inputs = [read_clips([paths[index] for index in part], features) for part in parts]
     labels = [torch.tensor([clips[paths[index]][0] for index in part]) for part in parts]
     owners = None if speakers is None else np.unique(speakers[parts[0]], return_inverse=True)[1]
     # The published list holds out whole speakers, so no client has test clips of its own.
@@ -68,6 +83,15 @@ def _speakers(paths: list[Path]) -> Indices | None:
     if unnamed:
         raise SettingError(f"{unnamed[0]} names no speaker, as other clips do. Rename it SPEAKER{_AFTER_SPEAKER}0.wav.")
     return np.unique([name_of(path).partition(_AFTER_SPEAKER)[0] for path in paths], return_inverse=True)[1]
+
+
+def read_clips(paths: Sequence[Path], features: Features) -> torch.Tensor:
+    """Return a tensor (N, 1, features, frames)."""
+    inputs = np.empty((len(paths), 1, *features(np.zeros(RATE)).shape), np.float32)
+    with threadpool_limits(1):  # the products are too small to share out
+        for row, path in zip(inputs, paths, strict=True):
+            row[0] = features(read_second(path))
+    return torch.from_numpy(inputs)
 
 
 def read_second(path: Path) -> NDArray[np.float64]:
@@ -98,18 +122,10 @@ def read_second(path: Path) -> NDArray[np.float64]:
     return np.pad(samples, (0, RATE - len(samples)))
 
 
-def mfcc(samples: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Return (coefficients, frames): the orthonormal DCT-II of the log power in each mel band, under a Hann window."""
-    window, bands = _filters()
-    spectra = scipy.fft.rfft(np.lib.stride_tricks.sliding_window_view(samples, _FRAME)[::_HOP] * window)
-    power = bands @ (spectra.real**2 + spectra.imag**2).T
-    return np.asarray(scipy.fft.dct(np.log(np.maximum(power, _FLOOR)), axis=0, norm="ortho"))
-
-
 @cache
-def _filters() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _filters(bands: int, dft: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """The bands are triangles whose corners lie evenly on HTK's mel scale, which is linear in log(700 + hertz)."""
-    corners = np.geomspace(700 + _LOWEST_HERTZ, 700 + RATE / 2, _BANDS + 2) - 700
-    hertz = scipy.fft.rfftfreq(_FRAME, 1 / RATE)
-    bands = [np.interp(hertz, corners[band : band + 3], [0, 1, 0]) for band in range(_BANDS)]
-    return scipy.signal.get_window("hann", _FRAME), np.array(bands)
+    corners = np.geomspace(700 + _LOWEST_HERTZ, 700 + RATE / 2, bands + 2) - 700
+    hertz = scipy.fft.rfftfreq(dft, 1 / RATE)
+    triangles = [np.interp(hertz, corners[band : band + 3], [0, 1, 0]) for band in range(bands)]
+    return scipy.signal.get_window("hann", _FRAME), np.array(triangles)
