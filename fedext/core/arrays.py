@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,15 +13,58 @@ from fedext.core.errors import SettingError
 
 Tensor: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = Mapping[str, Tensor]
+Index: TypeAlias = tuple[Any, ...]
 
 # The names that PyTorch, Keras and Flax give to running statistics.
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)(:\d+)?$|(^|[./])batch_stats[./]")
 _VARIANCE = re.compile(r"var(iance)?(:\d+)?$")
 
+BLOCK_SIZE = 2**15  # values that are worked on at a time: their temporaries fit a processor's cache
+
+
+def blocks(shape: tuple[int, ...]) -> Iterator[Index]:
+    """Cut an array into views of at most `BLOCK_SIZE` values, in C order. One array may be most of a model."""
+    if (size := math.prod(shape)) <= BLOCK_SIZE:
+        yield (...,)
+    elif rows := BLOCK_SIZE // (size // shape[0]):
+        yield from ((slice(start, start + rows),) for start in range(0, shape[0], rows))
+    else:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in blocks(shape[1:]))
+
+
+def elementwise(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
+    """Return `function(first, *others)`, without any temporary of the arrays' size."""
+    if first.size <= BLOCK_SIZE:
+        return function(first, *others)
+    result = None
+    for block in blocks(first.shape):
+        part = function(first[block], *(other[block] for other in others))
+        result = np.empty(first.shape, part.dtype) if result is None else result
+        result[block] = part
+    return cast(Tensor, result)
+
+
+def is_finite(array: Tensor) -> bool:
+    if array.size <= BLOCK_SIZE:
+        return bool(np.isfinite(array).all())
+    return all(np.isfinite(array[block]).all() for block in blocks(array.shape))
+
 
 def widen(array: Tensor) -> Tensor:
     """Return a double-precision copy, in which sums of half-precision arrays lose nothing."""
     return array.astype(np.promote_types(array.dtype, np.float64))
+
+
+def difference(array: Tensor, other: Tensor) -> Tensor:
+    """Subtract in double precision."""
+    result = widen(array)
+    result -= other  # in place: a second copy costs as much as the subtraction
+    return result
+
+
+def mix(array: Tensor, other: Tensor, share: float) -> Tensor:
+    """Go a `share` of the way to `other`, in double precision."""
+    return elementwise(lambda a, b: (1 - share) * widen(a) + share * widen(b), array, other)
 
 
 def narrow(array: Tensor, dtype: np.dtype[Any]) -> Tensor:
@@ -35,7 +78,7 @@ def narrow(array: Tensor, dtype: np.dtype[Any]) -> Tensor:
 
 def norm(arrays: Iterable[Tensor]) -> float:
     """Return the L2 norm of all the arrays as one vector."""
-    return math.hypot(*(float(np.linalg.norm(np.ravel(array))) for array in arrays))
+    return math.hypot(*map(np.linalg.norm, map(np.ravel, arrays)))  # unlike a loop, this holds one array at a time
 
 
 @dataclass(frozen=True)
@@ -55,7 +98,7 @@ class Layout:
     def of(cls, model: Arrays, statistics: Collection[str | int] = ()) -> "Layout":
         """Sort arrays by name and dtype. `statistics` adds some, by name or position."""
         names = list(model)
-        carried = {n for n, a in model.items() if a.dtype.kind not in "fc" or not np.isfinite(a).all()}
+        carried = {n for n, a in model.items() if a.dtype.kind not in "fc" or not is_finite(a)}
         numbered = dict(_numbered_batch_norms(model))
         found = {name for name in names if _STATISTIC.search(name)} | {*numbered, *numbered.values()}
         for entry in statistics:

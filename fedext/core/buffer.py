@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fedext.core.arrays import Tensor, widen
+from fedext.core.arrays import BLOCK_SIZE, Tensor, blocks, difference, widen
 from fedext.core.events import Receipt, Update
 
 
@@ -32,13 +32,12 @@ class Buffer:
         self.receipts.append(update.receipt)
         if weight == 0:
             return
-        for name, delta in update.delta().items():
-            delta *= weight * discount
-            self._accumulate(self.deltas, name, delta, weight)
         for name, value in update.arrays.items():
-            if name in update.layout.statistics:
+            if update.layout.is_weight(name):
+                self._add_delta(name, update.base[name], value, weight, discount)
+            elif name in update.layout.statistics:
                 self._accumulate(self.statistics, name, weight * widen(value), weight)
-            elif name in update.layout.carried:
+            else:
                 self.carried[name] = value
 
     def mean_delta(self, scale: float = 1.0) -> dict[str, Tensor]:
@@ -48,6 +47,16 @@ class Buffer:
     def unstepped(self) -> dict[str, Tensor]:
         """Return new values for the arrays that are not weights: mean statistics, latest counters."""
         return {name: total / self.weights[name] for name, total in self.statistics.items()} | self.carried
+
+    def _add_delta(self, name: str, base: Tensor, trained: Tensor, weight: float, discount: float) -> None:
+        if name in self.deltas and base.size > BLOCK_SIZE:
+            for block in blocks(base.shape):
+                self.deltas[name][block] += difference(base[block], trained[block]) * (weight * discount)
+            self.weights[name] += weight
+        else:
+            delta = difference(base, trained)
+            delta *= weight * discount
+            self._accumulate(self.deltas, name, delta, weight)
 
     def _accumulate(self, sums: dict[str, Tensor], name: str, term: Tensor, weight: float) -> None:
         if name in sums:

@@ -1,13 +1,14 @@
 """What a strategy is told, of the tasks that it sent and the updates that came back, and what it answers with."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
 from fedext.core import checks, keys
-from fedext.core.arrays import Arrays, Layout, Tensor, narrow, norm, widen
+from fedext.core.arrays import Arrays, Layout, Tensor, difference, elementwise, mix, narrow, norm, widen
 from fedext.core.errors import RunError
 from fedext.core.stored import plain
 
@@ -82,23 +83,30 @@ class Update:
         """
         statistics = [name for name in self.arrays if name in self.layout.statistics]
         with np.errstate(over="ignore"):
-            length = norm(self.delta().values())
+            length = self.delta_norm()
             shift = norm(widen(self.base[name]) - self.arrays[name] for name in statistics)
         max_shift = max(1.0, max_norm) * max(1.0, norm(self.base[name] for name in statistics))
         share, arrays = max_norm / max(length, max_norm), dict(self.arrays)
         shares = dict.fromkeys(statistics, min(share, max_shift / max(shift, max_shift)))
         for name in arrays.keys() - self.layout.carried:
             if (own := shares.get(name, share)) < 1:
-                mixed = (1 - own) * widen(self.base[name]) + own * widen(arrays[name])
-                arrays[name] = narrow(mixed, self.base[name].dtype)
+                arrays[name] = elementwise(partial(_shortened, own), self.base[name], arrays[name])
         return replace(self, arrays=arrays), length if share < 1 else shift if shift > max_shift else 0.0
 
     def delta(self) -> dict[str, Tensor]:
         """Return base minus trained for each weight: a pseudo-gradient, for the server to subtract."""
-        deltas = {name: widen(self.base[name]) for name in self.arrays if self.layout.is_weight(name)}
-        for name, delta in deltas.items():
-            delta -= self.arrays[name]  # in place: a second copy costs as much as the subtraction
-        return deltas
+        return {name: difference(self.base[name], self.arrays[name]) for name in self._weights()}
+
+    def delta_norm(self) -> float:
+        """Return the L2 norm of `delta`, without holding all of that at once."""
+        return norm(difference(self.base[name], self.arrays[name]) for name in self._weights())
+
+    def _weights(self) -> Iterable[str]:
+        return filter(self.layout.is_weight, self.arrays)
+
+
+def _shortened(share: float, base: Tensor, trained: Tensor) -> Tensor:
+    return narrow(mix(base, trained, share), base.dtype)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -13,7 +13,7 @@ import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
 
 from fedext.core import checks, keys
-from fedext.core.arrays import Arrays, Tensor, narrow
+from fedext.core.arrays import BLOCK_SIZE, Arrays, Tensor, blocks, is_finite
 from fedext.core.errors import RunError
 from fedext.core.events import Receipt, Send, Task, Update, Version
 from fedext.core.machine import Run
@@ -89,14 +89,14 @@ def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, s
 
 def make_model(version: Version, run: Run, record: ArrayRecord) -> ArrayRecord:
     """Put a version's arrays over the current ones, which `record` holds already encoded."""
-    for name, array in version.arrays.items():
-        if name not in run.model or np.shape(array) != run.model[name].shape:
-            raise RunError(f"The strategy's new version has {name!r} of shape {np.shape(array)}, unlike the model.")
-        if name not in run.layout.carried and not np.isfinite(array).all():
+    arrays = {name: np.asarray(array) for name, array in version.arrays.items()}
+    for name, array in arrays.items():
+        if name not in run.model or array.shape != run.model[name].shape:
+            raise RunError(f"The strategy's new version has {name!r} of shape {array.shape}, unlike the model.")
+        if name not in run.layout.carried and not is_finite(array):
             raise RunError(f"The strategy's new version has NaN or infinity in {name!r}. Lower the server's rate.")
-    changed = records.encode({name: narrow(array, run.model[name].dtype) for name, array in version.arrays.items()})
     merged = record.copy()
-    merged.update(changed)
+    merged.update(records.encode_like(arrays, run.model))
     return merged
 
 
@@ -160,6 +160,10 @@ def read_arrays(content: RecordDict, preferred_name: str, expected: Arrays) -> d
 def _check_array(name: str, array: Tensor, base: Tensor) -> None:
     if array.shape != base.shape:
         raise BadReply(f"{name!r} has shape {array.shape}, not {base.shape}")
+    if array.size > BLOCK_SIZE:
+        for block in blocks(array.shape):
+            _check_array(name, array[block], base[block])
+        return
     if array.dtype != base.dtype:
         if array.dtype.kind not in "biuf" or base.dtype.kind not in "biufc":
             raise BadReply(f"{name!r} has dtype {array.dtype}, not {base.dtype}")

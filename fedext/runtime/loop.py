@@ -133,8 +133,8 @@ class Loop(Resumable):
                     )
         return messages
 
-    def react(self, replies: Sequence[Message]) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Tell the machine of the current event."""
+    def react(self, replies: Sequence[Message], spend: bool = False) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Tell the machine of the current event. `spend` then empties the replies, to make room for a version."""
         reaction, self._reaction = self._reaction, None
         if reaction is None:
             raise RunError("An override of aggregate_train may call super().aggregate_train only once.")
@@ -142,7 +142,10 @@ class Loop(Resumable):
             return None, None
         if not isinstance(version, Version):
             raise RunError(f"A strategy must answer an event with a Version or None, not {type(version).__name__}.")
-        self._version = version
+        for reply in replies if spend else ():
+            if reply.has_content():
+                reply.content = records.content_of({})
+        self._version = Version({}, version.receipts, version.note)  # its arrays must not outlive their encoding
         arrays = exchange.make_model(version, self.run, self._progress.result.arrays)
         return arrays, exchange.make_metrics(version, self._strategy)
 
@@ -245,6 +248,8 @@ class Loop(Resumable):
             return
         self._has_dispatched = False
         if isinstance(event, Replied):
+            # `react` may empty this copy, which frees the arrays unless the Grid has kept its own.
+            event = Replied(event.time, flower.shallow_copy(event.message), event.queued)
             self._receive(event.message, event.time - self._progress.to_grid_time(0), event.queued)
         elif event is not None:
             self._pool.update(event)

@@ -5,16 +5,13 @@ constructors are not called. JSON's own values stand for themselves, and anythin
 """
 
 import dataclasses
-import io
 import json
 import math
 import zipfile
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from enum import Enum
-from functools import cache
-from hashlib import sha256
 from pathlib import Path
 from random import Random
 from typing import Any, get_args, get_type_hints
@@ -26,6 +23,8 @@ from fedext.core.arrays import Tensor
 from fedext.core.errors import FedextError, SettingError
 from fedext.core.selection import NodeSet
 from fedext.core.stored import former_values
+from fedext.store import blobs
+from fedext.store.blobs import Blob, Blobs
 from fedext.store.files import refuse_newer, replacing
 from fedext.wire import flower, records
 
@@ -61,7 +60,7 @@ class Encoder:
     """Collects byte strings in `blobs` by their digest, so that a model that many tasks share is kept once."""
 
     def __init__(self) -> None:
-        self.blobs: dict[str, bytes] = {}
+        self.blobs: dict[str, Blob] = {}
         self._digests: dict[int, tuple[bytes, str]] = {}  # by id; holding the bytes keeps that id theirs
         self._classes: Mapping[str, type] = {}
 
@@ -110,26 +109,25 @@ class Encoder:
         return [value if type(value) in _AS_THEY_ARE else self._one(value) for value in values]
 
     def _array(self, array: Tensor | np.generic) -> Any:
-        if (data := records.bytes_behind(array)) is None:
-            buffer = io.BytesIO()
-            np.save(buffer, array, allow_pickle=False)
-            data = buffer.getvalue()
+        data = records.bytes_behind(array)
         kind = "scalar" if isinstance(array, np.generic) else "array" if array.flags.writeable else "view"
-        return {kind: self._keep(data)}
+        return {kind: self._add(blobs.blob_of(array)) if data is None else self._keep(data)}
 
     def _keep(self, data: bytes) -> str:
         if id(data) not in self._digests:
-            digest = sha256(data).hexdigest()[:32]
-            self._digests[id(data)] = (data, digest)
-            self.blobs.setdefault(digest, data)
+            self._digests[id(data)] = (data, self._add((data,)))
         return self._digests[id(data)][1]
+
+    def _add(self, blob: Blob) -> str:
+        self.blobs.setdefault(digest := blobs.digest_of(blob), blob)
+        return digest
 
 
 class Decoder:
     """Data that an `Encoder` did not write raises whatever error it runs into."""
 
-    def __init__(self, blob: Callable[[str], bytes], classes: Mapping[str, type]) -> None:
-        self._blob, self._classes = blob, classes
+    def __init__(self, stored: Blobs, classes: Mapping[str, type]) -> None:
+        self._blobs, self._classes = stored, classes
 
     def decode(self, value: Any) -> Any:
         if type(value) is list:
@@ -148,13 +146,13 @@ class Decoder:
             case "float":
                 return float(contents)
             case "bytes":
-                return self._blob(contents)
+                return self._blobs.shared(contents)
             case "view":
-                return records.view_of(self._blob(contents))
+                return records.view_of(self._blobs.shared(contents))
             case "array":
-                return records.view_of(self._blob(contents)).copy(order="K")
+                return self._blobs.own_array(contents)
             case "scalar":
-                return records.view_of(self._blob(contents))[()]
+                return records.view_of(self._blobs.shared(contents))[()]
             case "Array":
                 return Array(*self.decode(contents))
             case "deque":
@@ -191,20 +189,17 @@ def write_archive(path: Path, document: Mapping[str, Any], encoder: Encoder) -> 
     """`document` is JSON with a `format`, and may hold what `encoder` has returned."""
     with replacing(path, durable=True) as scratch, zipfile.ZipFile(scratch, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(document, allow_nan=False, separators=(",", ":")))
-        for digest, data in encoder.blobs.items():
-            archive.writestr(zipfile.ZipInfo(digest), data)
+        for digest, blob in encoder.blobs.items():
+            blobs.write(archive, digest, blob)
 
 
 class Archive:
-    def __init__(self, file: zipfile.ZipFile) -> None:
-        # Nothing is written compressed, and so no small file can unpack to a huge one.
-        if any(member.compress_type != zipfile.ZIP_STORED for member in file.infolist()):
-            raise ValueError("it has been packed again")
+    def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
+        self._blobs = Blobs(file, path)
         self.document: dict[str, Any] = json.loads(file.read(_INDEX))
-        self._blob = cache(file.read)
 
     def decode(self, key: str, classes: Mapping[str, type]) -> Any:
-        return Decoder(self._blob, classes).decode(self.document[key])
+        return Decoder(self._blobs, classes).decode(self.document[key])
 
 
 @contextmanager
@@ -212,7 +207,7 @@ def reading_archive(path: Path, format_version: int, advice: str) -> Iterator[Ar
     """Any error in the block is put down to the file. Zip's checksums find damage to the bytes."""
     try:
         with zipfile.ZipFile(path) as file:
-            archive = Archive(file)
+            archive = Archive(file, path)
             refuse_newer(path, archive.document["format"], format_version)
             yield archive
     except (FedextError, MemoryError, PermissionError):

@@ -21,7 +21,7 @@ from typing import Literal
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
-from fedext.core import checks, keys, optimizers
+from fedext.core import checks, keys, optimizers, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.events import Drop, Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
@@ -237,5 +237,4 @@ class AsyPFL(EventStrategy[AsyPFLState]):
                 paces = state.steps_per_second
                 pace = min(paces[node] for node in live if node in paces) / paces[update.node]
             buffer.add(update, update.examples / total, pace)
-        stepped = self._optimizer.step(run.model, buffer.deltas, state.moments)
-        return Version(stepped | buffer.unstepped(), buffer.receipts)
+        return Version(stepping.along_sum(buffer, run.model, self._optimizer, state.moments), buffer.receipts)

@@ -153,7 +153,8 @@ class EventStrategy(Steered[State]):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         """Handle one reply, or a timer if there is none. Arrays come back only when a version is made."""
-        return self._running_loop.react(list(replies))
+        is_overridden = getattr(self.aggregate_train, "__func__", None) is not EventStrategy.aggregate_train
+        return self._running_loop.react(list(replies), spend=not is_overridden)  # an override may read them afterwards
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

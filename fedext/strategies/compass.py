@@ -19,7 +19,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from fedext.core import checks, optimizers, staleness
+from fedext.core import checks, optimizers, staleness, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.errors import SettingError
 from fedext.core.events import Send, Task, Timer, Update, Version
@@ -203,5 +203,5 @@ class FedCompass(EventStrategy[CompassState]):
         for update in updates:
             discount = staleness.discount(self.staleness_weight, run.version - update.task.version)
             buffer.add(update, (update.examples / usual if usual else 1.0) / nodes, rate * discount)
-        stepped = self._optimizer.step(run.model, buffer.deltas, self.state.moments)
-        return Version(stepped | buffer.unstepped(), buffer.receipts, {"trigger": trigger, "group": group})
+        stepped = stepping.along_sum(buffer, run.model, self._optimizer, self.state.moments)
+        return Version(stepped, buffer.receipts, {"trigger": trigger, "group": group})

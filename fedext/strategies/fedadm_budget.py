@@ -132,7 +132,7 @@ def estimate(updates: Sequence[Update], lr: float) -> Estimates:
     lipschitz = smoothness = 0.0
     mean: dict[str, Tensor] = {}
     for share, update in zip(shares, updates, strict=True):
-        distance = norm(update.delta().values())
+        distance = update.delta_norm()
         per_distance = 1 / distance if distance > _LEAST_DISTANCE else 0.0
         lipschitz += share * abs(update.metric(keys.LOSS_CHANGE)) * per_distance
         smoothness += share * max(update.metric(keys.GRADIENT_CHANGE) * per_distance, _LEAST_SMOOTHNESS)

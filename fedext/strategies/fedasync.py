@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
 from fedext.core import checks, keys, staleness
-from fedext.core.arrays import widen
+from fedext.core.arrays import mix
 from fedext.core.events import Drop, Send, Update, Version
 from fedext.core.machine import Run
 from fedext.core.staleness import StalenessWeight
@@ -64,8 +64,5 @@ class FedAsync(EventStrategy[None]):
         if self.max_staleness is not None and update.staleness > self.max_staleness:
             return Drop(f"staleness {update.staleness} is above max_staleness")
         a = self.alpha * staleness.discount(self.staleness_weight, update.staleness, at_most=1 / self.alpha)
-        mixed = {
-            name: x if name in run.layout.carried else (1 - a) * widen(run.model[name]) + a * widen(x)
-            for name, x in update.arrays.items()
-        }
+        mixed = {n: x if n in run.layout.carried else mix(run.model[n], x, a) for n, x in update.arrays.items()}
         return Version(mixed, [update.receipt])

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from fedext.core import checks, optimizers, staleness
+from fedext.core import checks, optimizers, staleness, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.errors import SettingError
 from fedext.core.events import Drop, Send, Update, Version
@@ -123,8 +123,7 @@ class FedBuff(EventStrategy[FedBuffState]):
         if self.normalize == "weights" and state.discounted_weight > 0:
             scale *= state.weight / state.discounted_weight
         state.buffer, state.weight, state.discounted_weight = Buffer(), 0.0, 0.0
-        stepped = self._optimizer.step(run.model, buffer.mean_delta(scale), state.moments)
-        return Version(stepped | buffer.unstepped(), buffer.receipts)
+        return Version(stepping.along_mean(buffer, run.model, self._optimizer, state.moments, scale), buffer.receipts)
 
     def _size(self, run: Run) -> int:
         return self.buffer_size or math.ceil(run.concurrency / 4)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from fedext.core import optimizers
+from fedext.core import optimizers, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.events import Drop, Send, Stop, Task, Update, Version
 from fedext.core.machine import Run
@@ -24,8 +24,7 @@ class RoundState:
         buffer, self.buffer, self.awaited = self.buffer, Buffer(), set()
         if not buffer:
             return None
-        stepped = optimizer.step(run.model, buffer.mean_delta(), self.moments)
-        return Version(stepped | buffer.unstepped(), buffer.receipts, note)
+        return Version(stepping.along_mean(buffer, run.model, optimizer, self.moments), buffer.receipts, note)
 
 
 State = TypeVar("State", bound=RoundState)

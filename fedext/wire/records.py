@@ -11,7 +11,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedext.core import checks
-from fedext.core.arrays import Arrays, Tensor
+from fedext.core.arrays import BLOCK_SIZE, Arrays, Tensor, blocks, narrow
 from fedext.wire.flower import Record, entries, record_like, shallow_copy
 
 _NUMPY = "numpy.ndarray"
@@ -45,11 +45,12 @@ def decode(record: ArrayRecord) -> dict[str, Tensor]:
 
 def encode(arrays: Arrays) -> ArrayRecord:
     """Give what `Array(ndarray)` does. For small arrays, most of its time goes into the header."""
-    encoded = {}
-    for name, array in arrays.items():
-        blank, values = _blank(array.dtype, array.shape), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        encoded[name] = shallow_copy(blank, data=b"".join((blank.data, values.data)))
-    return record_like(_NO_ARRAYS, encoded)
+    return record_like(_NO_ARRAYS, {name: _encoded(array) for name, array in arrays.items()})
+
+
+def encode_like(arrays: Arrays, model: Arrays) -> ArrayRecord:
+    """Encode arrays in the model's dtypes, with no copy of them between."""
+    return record_like(_NO_ARRAYS, {name: _narrowed(array, model[name].dtype) for name, array in arrays.items()})
 
 
 def described(array: Array) -> Array:
@@ -152,6 +153,21 @@ def bytes_behind(array: Tensor | np.generic) -> bytes | None:
     if isinstance(data, bytes) and _npy_header_length(data):
         return data if view_of(data).__array_interface__ == array.__array_interface__ else None
     return None
+
+
+def _encoded(array: Tensor) -> Array:
+    blank, values = _blank(array.dtype, array.shape), np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return shallow_copy(blank, data=b"".join((blank.data, values.data)))
+
+
+def _narrowed(array: Tensor, dtype: np.dtype[Any]) -> Array:
+    if array.size <= BLOCK_SIZE:
+        return _encoded(narrow(array, dtype))
+    blank = _blank(dtype, array.shape)
+    file = io.BytesIO(bytes(len(blank.data) + array.size * dtype.itemsize))  # `getvalue` gives these very bytes
+    file.write(blank.data)
+    file.writelines(narrow(array[block], dtype).tobytes() for block in blocks(array.shape))
+    return shallow_copy(blank, data=file.getvalue())
 
 
 def _view(array: Array) -> Tensor:

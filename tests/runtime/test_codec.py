@@ -1,7 +1,9 @@
-import json
+import io
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -9,15 +11,22 @@ from flwr.app import ConfigRecord, MetricRecord, RecordDict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedext.store.codec import Decoder, Encoder, NotPlain
+from fedext.core.errors import SettingError
+from fedext.store.codec import Encoder, NotPlain, reading_archive, write_archive
 from fedext.wire import records
 from tests.helpers import record
 
 
 def round_trip(value):
     encoder = Encoder()
-    text = json.dumps(encoder.encode(value, {}), allow_nan=False)
-    return Decoder(encoder.blobs.__getitem__, {}).decode(json.loads(text))
+    with TemporaryDirectory() as folder:
+        write_archive(path := Path(folder, "archive"), {"format": 1, "value": encoder.encode(value, {})}, encoder)
+        return read(path)
+
+
+def read(path):
+    with reading_archive(path, 1, "") as archive:
+        return archive.decode("value", {})
 
 
 KEYS = st.one_of(st.none(), st.booleans(), st.integers(), st.text(), st.binary(), st.floats())
@@ -62,6 +71,37 @@ def test_a_model_is_stored_once_and_a_part_of_it_as_that_part():
     for part in (view[1], view.T, view[:, ::2], view.reshape(3, 2)):
         np.testing.assert_array_equal(round_trip(part), part, strict=True)
     assert [array.flags.writeable for array in round_trip([view, view.copy()])] == [False, True]
+
+
+LARGE = np.arange(120_000.0).reshape(400, 300)
+
+
+@pytest.mark.parametrize("array", [LARGE, LARGE.T, LARGE[::-1, ::2], LARGE.astype(">f4"), LARGE.astype("M8[s]")])
+def test_a_large_array_is_stored_as_numpy_would_and_comes_back_writable(array):
+    encoder, expected = Encoder(), io.BytesIO()
+    encoder.encode(array, {})
+    np.save(expected, array)
+    assert [b"".join(blob) for blob in encoder.blobs.values()] == [expected.getvalue()]
+    np.testing.assert_array_equal(back := round_trip(array), array, strict=True)
+    assert back.flags.writeable
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        (LARGE[-1].tobytes(), LARGE[0].tobytes(), "CRC"),
+        (b"(400, 300)", b"(300, 300)", "header"),
+        (b"(400, 300), }        ", b"(400000000000, 300),}", "header"),
+        (b"'<f8'", b"'|O' ", "header"),
+    ],
+    ids=["value", "fewer", "more", "objects"],
+)
+def test_damage_to_a_large_array_is_found(tmp_path, old, new, reason):
+    encoder, path = Encoder(), tmp_path / "archive"
+    write_archive(path, {"format": 1, "value": encoder.encode(LARGE, {})}, encoder)
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(SettingError, match=f"damaged .*{reason}"):
+        read(path)
 
 
 @pytest.mark.parametrize("value", [print, np.array([{}]), defaultdict(lambda: 1), Encoder(), type])

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from flwr.app import ConfigRecord
 
+from benchmarks import server_memory
 from fedext import Fleet, simulate
-from fedext.strategies import FedAsync, FedBuff
+from fedext.strategies import Adam, FedAsync, FedBuff, FedOpt
 from tests.helpers import client, record
 
 VALUES = 100_003
@@ -48,3 +49,46 @@ def test_only_the_versions_in_use_are_held(make):
 def test_a_buffer_takes_the_same_memory_whatever_its_size():
     small, large = (models_held(FedBuff(size), Fleet.equal(1), 1, [size], "arrival") for size in (5, 100))
     assert small[0][0] == large[0][0]
+
+
+WEIGHTS = 1_500_000
+# The caller's model, the current version, a stale one and a reply take 4 bytes each, and the buffer's sums 8.
+HELD, BLOCKS = 24, 0.9
+
+
+def peak_per_weight(strategy, shape="one-array", clock="virtual", **settings):
+    model = server_memory.model_of(WEIGHTS, shape)
+    tracemalloc.start()
+    try:
+        server_memory.play(strategy, model, clock, **settings)
+        return 4 + tracemalloc.get_traced_memory()[1] / WEIGHTS
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("size", "shape", "clock"),
+    [(2, "one-array", "virtual"), (2, "layers", "virtual"), (2, "one-array", "real"), (7, "one-array", "virtual")],
+)
+def test_fedbuff_with_checkpoints_makes_no_copy_of_the_model(tmp_path, size, shape, clock):
+    peak = peak_per_weight(FedBuff(size), shape, clock, out=tmp_path, checkpoint_seconds=0)
+    assert peak < HELD + BLOCKS
+    assert peak > HELD or clock == "real", "the run must come to the worst case"
+
+
+def test_a_part_filled_buffer_is_saved_and_resumed_without_a_copy(tmp_path):
+    assert peak_per_weight(FedBuff(2), out=tmp_path, max_seconds=server_memory.PAUSE) < HELD + BLOCKS
+    assert peak_per_weight(FedBuff(2), out=tmp_path, resume=True) < HELD + BLOCKS
+
+
+@pytest.mark.parametrize(
+    ("strategy", "held"),
+    [
+        (FedAsync(), HELD),
+        (FedOpt(), HELD - 4),  # no version is stale
+        (FedOpt(Adam()), HELD - 4 + 16),  # two moments
+    ],
+    ids=["fedasync", "fedavg", "fedadam"],
+)
+def test_nor_do_other_strategies_copy_it(tmp_path, strategy, held):
+    assert peak_per_weight(strategy, out=tmp_path, num_rounds=4) < held + 2 * BLOCKS
