@@ -55,6 +55,7 @@ def simulate(
     resume: bool = False,
     checkpoint_seconds: float | None = None,
     on_event: EventCallback | None = None,
+    compression: str | None = None,
 ) -> TimedResult:
     """Really train, on a virtual clock. On the CPU, a seed gives the same bits for any number of workers.
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fedext.clients.latency import LatencyClient, LatencyMod
-    from fedext.clients.mods import DurableState, repeatable_mod
+    from fedext.clients.mods import DurableState, compression_mod, repeatable_mod
     from fedext.clients.torch_client import TorchClient
     from fedext.clients.trainer import load_personal, train
     from fedext.clients.training import Part, Training
@@ -17,6 +17,7 @@ __all__ = [
     "Part",
     "TorchClient",
     "Training",
+    "compression_mod",
     "load_personal",
     "repeatable_mod",
     "train",
@@ -30,6 +31,7 @@ _MODULES = {
     "LatencyClient": "latency",
     "LatencyMod": "latency",
     "TorchClient": "torch_client",
+    "compression_mod": "mods",
     "load_personal": "trainer",
     "repeatable_mod": "mods",
     "train": "trainer",

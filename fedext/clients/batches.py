@@ -1,11 +1,10 @@
-"""Batches from any PyTorch data set, from a user's loader, and for a whole stack of clients at once."""
+"""Batches from any PyTorch data set, and for a whole stack of clients at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from operator import itemgetter
 from typing import Any, Self, TypeAlias
 
 import torch
@@ -17,6 +16,7 @@ Batch: TypeAlias = tuple[Any, Any]
 Collate: TypeAlias = Callable[[list[Any]], Batch]
 
 _STEPS_AT_ONCE = 32
+_HUGGING_FACE_INPUTS = {"input_ids", "pixel_values", "input_values", "input_features"}
 _NOT_AN_EXAMPLE = (
     "An example must be a pair (inputs, target). For other data, give TorchClient a `collate` "
     "function that turns a list of examples into (inputs, targets)."
@@ -43,7 +43,7 @@ class Batches:
         batch_size = min(batch_size, self.size)
         if isinstance(self._dataset, IterableDataset):  # it has no index, so only the start can be drawn
             complaint = "The data set yielded nothing. It must be possible to iterate it again."
-            examples = islice(_endless(self._dataset, complaint), seed % self.size, None)
+            examples = islice(endless(self._dataset, complaint), seed % self.size, None)
             while True:
                 yield self._assemble(list(islice(examples, batch_size)))
         for indices in _shuffled_indices(self.size, batch_size, seed):
@@ -64,38 +64,14 @@ class Batches:
         if type(dataset) is Subset:
             return self._take(dataset.dataset, torch.tensor([int(dataset.indices[i]) for i in indices.tolist()]))
         if type(dataset) is TensorDataset and self._collate is None:
-            return _pair_on(self._device, [tensor[indices] for tensor in dataset.tensors], _NOT_AN_EXAMPLE)
+            return pair_on(self._device, [tensor[indices] for tensor in dataset.tensors], _NOT_AN_EXAMPLE)
         return self._assemble([dataset[index] for index in indices.tolist()])
 
     def _assemble(self, examples: list[Any]) -> Batch:
-        return _pair_on(self._device, (self._collate or default_collate)(examples), _NOT_AN_EXAMPLE)
+        return pair_on(self._device, (self._collate or default_collate)(examples), _NOT_AN_EXAMPLE)
 
 
-class LoaderBatches:
-    """Serves a loader's batches on a device. `unpack` makes a pair (inputs, targets) of one."""
-
-    def __init__(self, loader: DataLoader[Any], unpack: Callable[[Any], Batch] | None, device: torch.device) -> None:
-        self._loader, self._unpack, self._device = loader, unpack, device
-
-    def repeated(self) -> Iterator[Batch]:
-        not_a_pair = "A batch must be (inputs, targets). Pass unpack=lambda b: (b['x'], b['y'])."
-        no_batch = "The loader gave no batch. With drop_last, it needs a full batch of examples."
-        for batch in _endless(self._loader, no_batch):
-            yield _pair_on(self._device, self._unpack(batch) if self._unpack else batch, not_a_pair)
-
-    def sample(self, count: int, size: int) -> Iterator[Batch]:
-        with torch.random.fork_rng(devices=[]):  # leave the training's shuffle as it would have been
-            return iter(list(islice(self._examples() if size == 1 else self.repeated(), count)))
-
-    def _examples(self) -> Iterator[Batch]:
-        for batch in self.repeated():
-            rows: list[Any] = []
-            _map_tensors(batch, rows.append)
-            for row in range(len(rows[0])):
-                yield tuple(_map_tensors(batch, itemgetter(slice(row, row + 1))))
-
-
-def _endless(source: Iterable[Any], complaint: str) -> Iterator[Any]:
+def endless(source: Iterable[Any], complaint: str) -> Iterator[Any]:
     """Iterate again and again. Unlike `itertools.cycle` it keeps nothing, so a loader shuffles anew."""
     while True:
         is_empty = True
@@ -106,10 +82,13 @@ def _endless(source: Iterable[Any], complaint: str) -> Iterator[Any]:
             raise SettingError(complaint)
 
 
-def _pair_on(device: torch.device, batch: Any, complaint: str) -> Batch:
+def pair_on(device: torch.device, batch: Any, complaint: str) -> Batch:
+    if isinstance(batch, Mapping) and {"label", "labels"} & batch.keys() and _HUGGING_FACE_INPUTS & batch.keys():
+        named = {"labels" if key == "label" else key: value for key, value in batch.items()}
+        batch = named, named["labels"]  # such a model takes its labels too, and some make further inputs of them
     if not isinstance(batch, list | tuple) or len(batch) != 2:
         raise SettingError(complaint)
-    return tuple(_map_tensors(batch, lambda tensor: tensor.to(device)))
+    return tuple(map_tensors(batch, lambda tensor: tensor.to(device)))
 
 
 def _shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -> Iterator[torch.Tensor]:
@@ -123,14 +102,14 @@ def _shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -
         order = order[count:]
 
 
-def _map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
+def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
     """Apply a function to each tensor in nested lists and mappings, and to anything else that can be moved."""
     if isinstance(value, Mapping):
-        return {key: _map_tensors(item, function) for key, item in value.items()}
+        return {key: map_tensors(item, function) for key, item in value.items()}
     if hasattr(value, "to"):
         return function(value)
     if isinstance(value, list | tuple):
-        return [_map_tensors(item, function) for item in value]
+        return [map_tensors(item, function) for item in value]
     return value
 
 

@@ -1,4 +1,4 @@
-"""Mods that make up for what Flower's runtimes lack: repeatable tasks, and a state that outlasts a reboot."""
+"""Mods for what Flower's runtimes lack: small uploads, repeatable tasks, and a state that outlasts a reboot."""
 
 from collections.abc import Callable
 from os import PathLike
@@ -15,10 +15,26 @@ from fedext.grids.seeding import seeded
 from fedext.store.codec import Encoder, reading_archive, write_archive
 from fedext.store.files import remove_scratch
 from fedext.wire import flower, records
+from fedext.wire.packing import Unpacked
 
 CallNext: TypeAlias = Callable[[Message, Context], Message]
 
 FORMAT_VERSION = 1  # of a node's state
+
+
+def compression_mod(message: Message, context: Context, call_next: CallNext) -> Message:
+    """Compress the upload as the server's `compression` says. Without that setting it does nothing.
+
+    Put it before mods that change the reply's arrays, as Flower's privacy mods do, and after those that keep the
+    state or time the reply. `simulate` and a `TorchClient` do its work by themselves.
+    """
+    if (unpacked := Unpacked.of(message)) is None:
+        return call_next(message, context)
+    config = records.config_of(message.content)
+    seed = config.get(keys.VIRTUAL_SEED) or derive_seed(context.node_id, message.metadata.message_id)
+    reply = call_next(unpacked.request, context)
+    unpacked.pack(reply, context.state, seed)
+    return reply
 
 
 def repeatable_mod(message: Message, context: Context, call_next: CallNext) -> Message:

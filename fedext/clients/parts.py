@@ -1,19 +1,21 @@
 """The small parts of the training loop, one for each instruction."""
 
-import copy
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from flwr.app import ArrayRecord, RecordDict
 
 from fedext.clients.batches import Batch
-from fedext.clients.models import load_weights, loss_on, measure, to_record
+from fedext.clients.losses import Loss, loss_on, measure, scores_on
+from fedext.clients.models import copy_of, frozen_in, load_weights, to_record
+from fedext.clients.stepping import is_private
 from fedext.clients.training import Part, Training
 from fedext.core import keys
 from fedext.core.errors import SettingError
 
 PERSONAL_KEY = "personal-model"  # where a node's `context.state` keeps AsyPFL's own model, which is never sent
+_FORWARD_SHARE = 1 / 3  # of a gradient's work, since a backward pass costs about two forward ones
 
 
 class ScaledRate(Part):
@@ -22,7 +24,11 @@ class ScaledRate(Part):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         for group in training.optimizer.param_groups:
-            group["lr"] *= training.follow(self.key)
+            if group.get("lr") is None:
+                raise SettingError(
+                    f"{self.key} needs an optimiser with a rate. Give {type(training.optimizer).__name__} an lr."
+                )
+            group["lr"] = group["lr"] * training.follow(self.key)
 
 
 class Probe(Part):
@@ -48,7 +54,7 @@ class Frozen(Part):
         if unknown := frozen - model.state_dict().keys():
             raise SettingError(f"{self.key} names {min(unknown)!r}, which this client's model lacks.")
         training.withheld |= frozen
-        freeze(model, frozen)
+        freeze(model, training.withheld)
 
 
 def freeze(model: torch.nn.Module, frozen: Collection[str]) -> None:
@@ -77,7 +83,43 @@ class Proximal(Part):
     def after_backward(self) -> None:
         for parameter, anchor in self._anchored:
             pull = (parameter - anchor).mul_(self._mu)
+            if isinstance(self.training.optimizer, torch.optim.SparseAdam):
+                pull = pull.to_sparse(1)  # rows that have not moved feel no pull
             parameter.grad = pull if parameter.grad is None else pull.add_(parameter.grad)
+
+    @torch.no_grad()
+    def penalty(self) -> torch.Tensor | float:
+        squares: torch.Tensor | float = sum((p - anchor).square().sum() for p, anchor in self._anchored)
+        return squares * float(self._mu / 2)
+
+
+class MeasuredStart(Part):
+    """The loss of the model received, on all of the node's data."""
+
+    key = keys.MEASURE_START
+
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        training.follow(self.key)
+        with torch.random.fork_rng(devices=[]):  # leave the training's draws as they would have been
+            training.metrics |= start_metrics(training.model, training.everything(), training.loss, training.examples)
+
+
+def start_metrics(
+    model: torch.nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss, examples: int
+) -> dict[str, float]:
+    modes = {module: module.training for module in model.modules()}
+    value = scores_on(model, batches, loss).get("loss", math.nan)
+    for module, was_training in modes.items():
+        module.training = was_training
+    return {keys.START_LOSS: value, keys.EXTRA_EXAMPLES: examples * _FORWARD_SHARE}
+
+
+def _refuse_if_private(training: Training, strategy: str) -> None:
+    if is_private(training.optimizer):
+        raise SettingError(
+            f"{strategy} takes gradients of its own, which Opacus would neither clip nor count. Use another strategy."
+        )
 
 
 class MeasuredEnds(Part):
@@ -87,6 +129,7 @@ class MeasuredEnds(Part):
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
+        _refuse_if_private(training, "FedADM")
         training.follow(self.key)
         self._batch = next(training.sample(1, training.batch_size))
         self._loss, self._gradient = measure(training.model, self._batch, training.loss, batch_statistics=True)
@@ -120,14 +163,17 @@ class Personal(Part):
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
+        _refuse_if_private(training, "AsyPFL")
         strength = training.follow(self.key)
-        self._rate = training.optimizer.param_groups[0]["lr"] * training.follow(keys.PERSONAL_LR_SCALE)
+        scale, groups = training.follow(keys.PERSONAL_LR_SCALE), training.optimizer.param_groups
+        rates = {id(parameter): group["lr"] for group in groups for parameter in group["params"]}
         self._shared = training.trainable()
+        self._rates = {name: rates.get(id(p), groups[0]["lr"]) * scale for name, p in self._shared.items()}
         fisher = fisher_diagonal(training, min(training.follow(keys.FISHER_EXAMPLES), training.examples))
         self._ties = {name: strength * fisher.get(name, 1.0) for name in self._shared}
-        self._model = copy.deepcopy(training.model)  # it starts as the first model received
+        self._model = copy_of(training.model, shares_frozen=True)  # it starts as the first model received
         if stored := personal_arrays(training.state):
-            load_weights(self._model, stored)
+            load_weights(self._model, stored, strict=False)
         self._own = {name: p for name, p in self._model.named_parameters() if name in self._shared}
 
     def after_step(self, batch: Batch) -> None:
@@ -135,10 +181,11 @@ class Personal(Part):
         gradients = torch.autograd.grad(loss, list(self._own.values()), materialize_grads=True)
         with torch.no_grad():
             for (name, v), gradient in zip(self._own.items(), gradients, strict=True):
-                v.copy_(personal_step(v, gradient.to_dense(), self._shared[name], self._ties[name], self._rate))
+                v.copy_(personal_step(v, gradient.to_dense(), self._shared[name], self._ties[name], self._rates[name]))
 
     def finish(self) -> None:
-        arrays = self._model.state_dict()
+        frozen = frozen_in(self._model)
+        arrays = {name: tensor for name, tensor in self._model.state_dict().items() if name not in frozen}
         # No server checks this model, and a NaN in it would stay for good.
         if not any(tensor.isnan().any() for tensor in arrays.values()):
             self.training.state[PERSONAL_KEY] = to_record(arrays)

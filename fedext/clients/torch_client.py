@@ -1,12 +1,11 @@
 """A ClientApp for any PyTorch model, data set, loss and optimiser."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
@@ -15,12 +14,14 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedext.clients.batches import Batches, Collate
-from fedext.clients.models import Loss, classification_loss, load_weights, score, to_record
-from fedext.clients.parts import personal_arrays
+from fedext.clients.factories import SharedBase, WholeModels
+from fedext.clients.losses import Loss, all_batches, classification_loss, score
+from fedext.clients.mods import compression_mod
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
-from fedext.clients.trainer import draw_seeds, idle_task, merged_config, run_task, unpacked, with_own
-from fedext.clients.training import Part, PlainSGD, Training
+from fedext.clients.stepping import PlainSGD, StepOptions
+from fedext.clients.trainer import draw_seeds, idle_task, load_personal, merged_config, run_task, unpacked, with_own
+from fedext.clients.training import Part, Training
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.runtime.settings import EvaluateFn
@@ -32,6 +33,7 @@ _LARGEST_WORTH_STACKING = 64 * 2**20  # bytes: only a few larger models fit into
 # Read from the request alone: in an app's run config, a momentum may as well be the server's.
 _OF_OPTIMIZER = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
 _SCHEDULES = ("lr-schedule", "lr_schedule")
+_PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class TorchClient(ClientApp):
@@ -62,6 +64,13 @@ class TorchClient(ClientApp):
         Whether `simulate` trains the tasks in flight as one batch. None does where that is possible and pays.
     parts
         Further `Part`s, for instructions that are not fedext's.
+    exchange
+        What travels: "all" of the state dict, or only what is "trainable". Frozen weights are then built once for
+        each process, under a fixed seed, and checked against the server's by a digest.
+    clip_norm
+        Shorten each step's gradient to this L2 norm.
+    mixed_precision
+        Train under `torch.autocast` in "bfloat16" or "float16".
     """
 
     def __init__(
@@ -77,8 +86,11 @@ class TorchClient(ClientApp):
         mods: Sequence[Any] = (),
         stack: bool | None = None,
         parts: Sequence[type[Part]] = (),
+        exchange: Literal["all", "trainable"] = "all",
+        clip_norm: float | None = None,
+        mixed_precision: Literal["bfloat16", "float16"] | None = None,
     ) -> None:
-        super().__init__(mods=list(mods))
+        super().__init__(mods=[*([] if compression_mod in mods else [compression_mod]), *mods])
         if not callable(model):
             raise SettingError(f"model must be an nn.Module or a function that builds one, not {type(model).__name__}.")
         if isinstance(loss, type) or not callable(loss):
@@ -87,7 +99,11 @@ class TorchClient(ClientApp):
             raise SettingError("Give a list of data sets, one for each partition, or a function of the Context.")
         if not (optimizer is None or callable(optimizer)):
             raise SettingError("optimizer must build one, as partial(torch.optim.SGD, momentum=0.9) does.")
-        self._build = partial(copy.deepcopy, model) if isinstance(model, nn.Module) else model
+        is_whole = checks.one_of("exchange", exchange, ["all", "trainable"]) == "all"
+        self._models = WholeModels(model) if is_whole else SharedBase(model)
+        checks.optional_positive("clip_norm", clip_norm)
+        checks.one_of("mixed_precision", mixed_precision, [*_PRECISIONS])
+        self._options = StepOptions(clip_norm, _PRECISIONS[mixed_precision])
         self._data, self._test_data, self._collate = data, test_data, collate
         self._loss, self._optimizer, self._device = loss, optimizer, device
         self._stack, self._has_mods = checks.one_of("stack", stack, [None, True, False]), bool(mods)
@@ -96,17 +112,19 @@ class TorchClient(ClientApp):
         self.evaluate()(self._evaluate)
 
     def initial_arrays(self, seed: int = 0) -> ArrayRecord:
-        """Return the arrays of a model that is built under this seed."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            return to_record(self._build().state_dict())
+        """Return the arrays that travel, of a model that is built under this seed."""
+        return self._models.first_arrays(seed, partial(pick_device, self._device))
+
+    def model(self, arrays: ArrayRecord) -> nn.Module:
+        """Return the whole model with these arrays, such as a run's `result.arrays`."""
+        return self._models.loaded(arrays, pick_device(self._device))
 
     def evaluate_fn(self, dataset: Dataset[Any]) -> EvaluateFn:
         """Return an `evaluate_fn` that gives the global model's loss and accuracy on `dataset`."""
 
         def evaluate(version: int, arrays: ArrayRecord) -> MetricRecord:
             data = Batches(dataset, pick_device(self._device), self._collate)
-            return MetricRecord({**score(self._model(arrays), data, self._loss)})
+            return MetricRecord({**score(self._models.loaded(arrays, pick_device(self._device)), data, self._loss)})
 
         return evaluate
 
@@ -126,23 +144,25 @@ class TorchClient(ClientApp):
         try:
             if self._has_mods or self._collate or callable(self._data) or type(self) is not TorchClient:
                 raise CannotStack("it has mods, a collate function, a function for its data, or a subclass")
+            if not isinstance(self._models, WholeModels) or self._options != StepOptions():
+                raise CannotStack("it keeps frozen weights at home, clips its gradients, or mixes precisions")
             device, largest = pick_device(self._device), math.inf if self._stack else _LARGEST_WORTH_STACKING
-            model = StackableModel(self._build, self._data, self._loss, self._optimizer, device, largest)
+            model = StackableModel(self._models.build, self._data, self._loss, self._optimizer, device, largest)
         except CannotStack as reason:
             if self._stack:
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
             flower.log.info("Clients train one at a time. This one cannot be stacked: %s.", reason)
             return None
-        return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES])
+        return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES, keys.FROZEN_DIGEST])
 
     def _train(self, message: Message, context: Context) -> Message:
         request = records.config_of(message.content)
         for key in filter(request.__contains__, _SCHEDULES):
             raise SettingError(f"A client follows no {key}. Leave it out, and have configure_train set each lr.")
-        config = merged_config(request, context)
+        config, device = merged_config(request, context), pick_device(self._device)
         data = self._batches(self._data, context)
         order_seed, sample_seed = draw_seeds()
-        model = self._model(records.model_of(message)[1])
+        model = self._model_of(message)
         if not data.size:
             return idle_task(model, config, self._parts).reply(message)
         batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
@@ -152,14 +172,19 @@ class TorchClient(ClientApp):
             optimizer=self._make_optimizer(config, request, model),
             batches=data.shuffled(batch_size, order_seed),
             sample=lambda count, size: islice(data.shuffled(size, sample_seed), count),
+            everything=partial(all_batches, model, data),
+            options=self._options,
+            withheld=set(self._models.kept_home(device)),
             batch_size=batch_size,
             examples=data.size,
             epoch_steps=math.ceil(data.size / batch_size),
             config=config,
             state=context.state,
-            received=unpacked(records.array_records(message.content).get(keys.ATTACHMENTS), pick_device(self._device)),
+            received=unpacked(records.array_records(message.content).get(keys.ATTACHMENTS), model, device),
         )
-        return run_task(training, self._parts).reply(message)
+        trained = run_task(training, self._parts)
+        self._models.check_trained(model)
+        return trained.reply(message)
 
     def _evaluate(self, message: Message, context: Context) -> Message:
         if self._test_data is None:
@@ -167,19 +192,19 @@ class TorchClient(ClientApp):
         data = self._batches(self._test_data, context)
         if not data.size:  # as an error, since Flower's strategies refuse a reply with fewer metrics than the others
             return flower.error_reply(message, flower.CLIENT_RAISED, "the node has no test data")
-        scores = score(self._model(records.model_of(message)[1]), data, self._loss)
+        scores = score(model := self._model_of(message), data, self._loss)
         if records.config_of(message.content).get(keys.EVALUATE_PERSONAL):
-            own = personal_arrays(context.state)  # until its first task, a node has only the shared model
-            personal = score(self._model(own), data, self._loss) if own else scores
+            # Until its first task, a node has only the shared model.
+            personal = score(model, data, self._loss) if load_personal(model, context) else scores
             scores = scores | {f"personal-{name}": value for name, value in personal.items()}
         return Message(
             RecordDict({"metrics": MetricRecord({keys.NUM_EXAMPLES: data.size, **scores})}), reply_to=message
         )
 
-    def _model(self, arrays: ArrayRecord) -> nn.Module:
-        model = self._build().to(pick_device(self._device))
-        load_weights(model, arrays)
-        return model
+    def _model_of(self, request: Message) -> nn.Module:
+        device = pick_device(self._device)
+        self._models.check_request(records.config_of(request.content), device)
+        return self._models.loaded(records.model_of(request)[1], device)
 
     def _batches(self, source: NodeData, context: Context) -> Batches:
         if callable(source):

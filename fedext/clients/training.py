@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -13,28 +13,11 @@ from flwr.app import RecordDict
 from torch import nn
 
 from fedext.clients.batches import Batch
-from fedext.clients.models import Loss, loss_on
+from fedext.clients.losses import Loss, loss_on
+from fedext.clients.models import set_training
+from fedext.clients.stepping import PlainSGD, StepOptions, Stepper
 from fedext.core import keys
-
-
-class PlainSGD:
-    """`torch.optim.SGD` without options. That one imports PyTorch's compiler, which a SuperNode would pay for with
-    seconds in every task."""
-
-    def __init__(self, parameters: list[torch.nn.Parameter], lr: float) -> None:
-        self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": lr}]
-
-    def zero_grad(self) -> None:
-        for parameter in self.param_groups[0]["params"]:
-            parameter.grad = None
-
-    def step(self, closure: Callable[[], torch.Tensor]) -> torch.Tensor:
-        loss, (group,) = closure(), self.param_groups
-        with torch.no_grad():
-            for parameter in group["params"]:
-                if parameter.grad is not None:
-                    parameter.add_(parameter.grad, alpha=-group["lr"])
-        return loss
+from fedext.core.errors import SettingError
 
 
 @dataclass
@@ -42,7 +25,8 @@ class Training:
     """One task on a client.
 
     `sample(count, size)` gives batches for measurements, from a stream of their own, so that measuring leaves the
-    training's batches as they were. `received` holds what the server attached, as {attachment: {name: tensor}}.
+    training's batches as they were. `everything()` goes through the data once, giving each batch with its size.
+    `received` holds what the server attached, as {attachment: {name: tensor}}.
     Parts add to `metrics`, call `attach`, and name arrays to be `withheld`.
     """
 
@@ -60,9 +44,14 @@ class Training:
     metrics: dict[str, float] = field(default_factory=dict)
     attachments: dict[str, Mapping[str, torch.Tensor]] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)
+    everything: Callable[[], Iterable[tuple[Batch, int]]] = tuple
+    options: StepOptions = field(default_factory=StepOptions)
 
     def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        """Return the weights that need a gradient, but for any that the optimiser was not given."""
+        moved = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        unfrozen = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        return {name: p for name, p in unfrozen.items() if id(p) in moved} or unfrozen
 
     def follow(self, key: str) -> Any:
         """Read an instruction, and confirm it in the reply."""
@@ -89,6 +78,10 @@ class Part:
     def after_backward(self) -> None:
         """The batch's gradients are there, and the optimiser has yet to use them."""
 
+    def penalty(self) -> torch.Tensor | float:
+        """Return the term whose gradient `after_backward` adds. Only an optimiser that reads the loss asks for it."""
+        return 0.0
+
     def after_step(self, batch: Batch) -> None:
         """The optimiser has moved the model."""
 
@@ -100,27 +93,28 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
     """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one."""
     started = time.perf_counter()
     stop_at = started + training.config.get(keys.STOP_SECONDS, math.inf)
-    training.model.train()
+    if getattr(training.loss, "reduction", None) == "none" and type(training.loss).__module__.startswith("torch."):
+        raise SettingError('The loss must give one number for a batch: leave out reduction="none".')
+    set_training(training.model)
     parts = [part(training) for part in known_parts if part.key in training.config]
 
-    def backward(batch: Batch) -> Any:
-        training.optimizer.zero_grad()
-        loss = loss_on(training.model, batch, training.loss)
-        if loss.requires_grad:  # it does not if all that it depends on is frozen
-            loss.backward()
+    def adjust() -> None:
         for part in parts:
             part.after_backward()
-        return loss.detach()
 
+    stepper = Stepper(training.optimizer, training.options, adjust, lambda: sum(part.penalty() for part in parts))
     losses = []
-    for batch in islice(training.batches, steps):
-        losses.append(training.optimizer.step(partial(backward, batch)))  # as a closure, which some optimisers need
-        for part in parts:
-            part.after_step(batch)
-        if time.perf_counter() >= stop_at:
-            break
+    with stepper.attached():
+        for batch in islice(training.batches, steps):
+            losses.append(stepper.step(partial(loss_on, training.model, batch, training.loss)))
+            for part in parts:
+                part.after_step(batch)
+            if time.perf_counter() >= stop_at:
+                break
     for part in parts:
         part.finish()
+    # A batch that is empty, or all padding, has no mean. Reading the losses also waits for a GPU.
+    known = [loss for loss in map(float, losses) if not math.isnan(loss)]
     training.metrics[keys.LOCAL_STEPS] = len(losses)
-    training.metrics[keys.TRAIN_LOSS] = sum(map(float, losses)) / len(losses)  # this also waits for a GPU
+    training.metrics[keys.TRAIN_LOSS] = sum(known) / len(known) if known else math.nan
     training.metrics[keys.COMPUTE_SECONDS] = time.perf_counter() - started

@@ -30,7 +30,8 @@ PROBE = "probe"
 EPOCH_STEPS = "epoch-steps"
 FROZEN_ARRAYS = "frozen-arrays"
 
-# The loss and its gradient at both ends of a task.
+# The loss before a task, and the loss and its gradient at both ends of one.
+MEASURE_START = "measure-start"
 MEASURE_ENDS = "measure-ends"
 START_LOSS = "start-loss"
 LOSS_CHANGE = "loss-change"
@@ -49,6 +50,11 @@ STEP_COST = "step-cost"
 EXTRA_STEPS = "extra-steps"
 EXTRA_EXAMPLES = "extra-examples"
 COSTS = (STEP_COST, EXTRA_STEPS, EXTRA_EXAMPLES)
+
+# How arrays travel, and the proof that both ends hold the same of those that do not.
+COMPRESSION = "upload-compression"
+BFLOAT16_ARRAYS = "bfloat16-arrays"
+FROZEN_DIGEST = "frozen-digest"
 
 # What a VirtualGrid tells the clients of a runtime that is not its own.
 VIRTUAL_DEVICE = "virtual-device"

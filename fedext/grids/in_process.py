@@ -4,6 +4,7 @@ import copy
 import traceback
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from fedext.grids.jobs import Host, Job, Outcome, OwnClient, Stacker, StackMembe
 from fedext.grids.seeding import seeded
 from fedext.wire import flower, legacy, records
 from fedext.wire.flower import FlowerRun
+from fedext.wire.packing import Unpacked
 
 NodeConfig: TypeAlias = Mapping[str, Any] | Callable[[int], Mapping[str, Any]]
 
@@ -130,7 +132,22 @@ def _evenly(members: list[StackMember]) -> list[list[StackMember]]:
 
 
 def execute(app: ClientApp, job: Job) -> Outcome:
-    """Run a job, in a NumPyClient's layout if the app is one or asks for it."""
+    """Run a job, and do for any app what `compression_mod` does on a real node."""
+    if (unpacked := Unpacked.of(job.request)) is None:
+        return _in_its_layout(app, job)
+    return _packed(_in_its_layout(app, replace(job, request=unpacked.request)), unpacked, job)
+
+
+def _packed(outcome: Outcome, unpacked: Unpacked | None, job: Job) -> Outcome:
+    if unpacked is None or outcome.reply.has_error():
+        return outcome
+    state = records.detach(job.context.state) if outcome.state is None else outcome.state
+    unpacked.pack(outcome.reply, state, job.seed)
+    return Outcome(outcome.reply, state)
+
+
+def _in_its_layout(app: ClientApp, job: Job) -> Outcome:
+    """Use a NumPyClient's if the app is one or asks for it."""
     if not (flower.has_client_fn(app) and legacy.is_translatable(job.request)):
         outcome = _call(app, job.request, job)
         if not legacy.asks_for_translation(outcome.reply, job.request):
@@ -142,7 +159,8 @@ def execute(app: ClientApp, job: Job) -> Outcome:
 def execute_stack(stacker: Stacker, members: Sequence[StackMember | None]) -> list[Outcome] | None:
     """Return None if that fails. The jobs must then run one by one, so that the fault falls on the right one."""
     try:
-        return [Outcome(reply, None) for reply in stacker.train(members)]
+        replies, jobs = stacker.train(members), [member.job for member in members if member]
+        return [_packed(Outcome(r, None), Unpacked.of(job.request), job) for r, job in zip(replies, jobs, strict=True)]
     except Exception:
         flower.log.debug("A stack of %d tasks failed.", len(members), exc_info=True)
         return None

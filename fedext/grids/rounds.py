@@ -27,7 +27,7 @@ from fedext.runtime.pool import MAX_FRUITLESS_EVENTS
 from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings
-from fedext.wire import flower, records
+from fedext.wire import flower, packing, records
 
 _ENDLESS_ROUNDS = 10**9
 
@@ -54,6 +54,8 @@ class RoundsGrid(VirtualGrid):
         self._ledger = Ledger(self._progress)
         self._open: dict[str, Task] = {}
         self._given_up: dict[str, Task] = {}
+        self._packed: dict[str, Message] = {}
+        self._unpacker = packing.Unpacker(settings.compression)
         self._arrived: list[Task] = []
         self._last_round_ended = -math.inf
         self._fruitless_events = 0
@@ -87,10 +89,15 @@ class RoundsGrid(VirtualGrid):
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         messages = list(messages)
-        ids = super().push_messages(messages)
-        for message_id, message in zip(ids, messages, strict=True):
+        method = self._settings.compression
+        packed = [packing.pack_request(message, method if is_training(message) else None) for message in messages]
+        ids = super().push_messages(packed)
+        for message_id, message, travelling in zip(ids, messages, packed, strict=True):
+            flower.set_message_id(message, message_id)
             if is_training(message):
-                self._open[message_id] = self._ledger.open(message, self._progress.version)
+                self._open[message_id] = self._ledger.open(travelling, self._progress.version)
+                if travelling is not message:  # the strategy may change its own before the reply comes
+                    self._packed[message_id] = flower.copy_message(message, records.detach(message.content))
                 self._fruitless_events = 0
         return ids
 
@@ -114,10 +121,13 @@ class RoundsGrid(VirtualGrid):
         elif task:
             self._ledger.arrive(task, reply, records.size_of(reply))
             self._arrived.append(task)
+        if request := self._packed.pop(message_id, None):
+            self._unpacker.unpack(reply, request)
 
     def _give_up(self, message_id: str, timeout: float) -> bool:
         withdrawn = super()._give_up(message_id, timeout)
         task = self._open.pop(message_id)
+        self._packed.pop(message_id, None)
         if not withdrawn:
             self._given_up[message_id] = task
         self._ledger.fail(task, Fault.TIMEOUT, f"no reply within the timeout of {timeout:g} s")

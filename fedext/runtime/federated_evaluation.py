@@ -12,7 +12,7 @@ from fedext.runtime.clock import ClockedGrid, Replied
 from fedext.runtime.exchange import BadReply, read_examples
 from fedext.runtime.progress import Progress
 from fedext.runtime.settings import RunSettings, Steered
-from fedext.wire import records
+from fedext.wire import packing, records
 from fedext.wire.flower import log, reason_of
 
 _MOST_PER_UPDATE = 5  # evaluations by one node, or their cost would grow with the square of the fleet
@@ -86,7 +86,8 @@ class FederatedEvaluation(Resumable):
         self._version, self._updates_then = self._progress.version, self._progress.result.updates
         arrays = self._progress.result.arrays
         if messages := list(self._strategy.configure_evaluate(self._version, arrays, self._config, self._grid)):
-            self._awaited, self._asked = set(self._clock.push_messages(messages)), len(messages)
+            packed = map(packing.pack_request, messages)
+            self._awaited, self._asked = set(self._clock.push_messages(packed)), len(messages)
 
     def _drain(self, patience: float) -> None:
         until = self._clock.now + patience

@@ -35,7 +35,7 @@ from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings, Steered
 from fedext.store.checkpoint import Checkpoints
-from fedext.wire import flower, legacy, records
+from fedext.wire import flower, legacy, packing, records
 
 Reaction: TypeAlias = Callable[[Sequence[Message]], Version | None]
 
@@ -67,7 +67,7 @@ class Loop(Resumable):
         self._progress = Progress(strategy, clock, settings)
         self._ledger = Ledger(self._progress)
         self._pool = Pool(self.run, clock, self._progress, settings)
-        self._alarms = Alarms()
+        self._alarms, self._unpacker = Alarms(), packing.Unpacker(settings.compression)
         self._backoff = Backoff(self.run, self._pool, self._alarms, self._progress, is_real=is_real(clock))
         rng = self._generator("evaluate")
         self.evaluation = FederatedEvaluation(strategy, grid, clock, self._progress, settings, rng)
@@ -193,8 +193,9 @@ class Loop(Resumable):
         self._next_config = records.detach_record(self._config)
         arrays = self._progress.result.arrays
         requests = list(self._strategy.configure_train(run.version + 1, arrays, self._next_config, self._grid))
-        flights = [self._open(request) for request in requests]
-        for message_id, flight in zip(self._clock.push_messages(requests), flights, strict=True):
+        packed = [packing.pack_request(request, self._settings.compression) for request in requests]
+        flights = list(map(self._open, requests, packed))
+        for message_id, flight in zip(self._clock.push_messages(packed), flights, strict=True):
             self._flights[message_id] = flight
             self._set_time_limit(message_id, flight)
         for node, send in self._planned.items():  # those that a subclass took out
@@ -211,12 +212,12 @@ class Loop(Resumable):
         self.run.running += 1
         self._planned[send.node] = send
 
-    def _open(self, request: Message) -> Flight:
+    def _open(self, request: Message, packed: Message) -> Flight:
         node = request.metadata.dst_node_id
         if node not in self._planned:  # a subclass added it
             self._reserve(Send(node=node))
         send = self._planned.pop(node)
-        return Flight.of(self._ledger.open(request, self.run.version, send.note), send, request, self._strategy)
+        return Flight.of(self._ledger.open(packed, self.run.version, send.note), send, request, self._strategy)
 
     def _set_time_limit(self, message_id: str, flight: Flight) -> None:
         limits = {Fault.DEADLINE: flight.send.time_limit, Fault.TIMEOUT: self._settings.timeout}
@@ -273,7 +274,9 @@ class Loop(Resumable):
             self._alarms.cancel(message_id)
             self.run.running -= 1
             self._pool.release(flight.task.node)
-            self._tell(partial(self._settle, flight, arrived, queued, records.size_of(reply)), [reply])
+            size = records.size_of(reply)
+            self._unpacker.unpack(reply, flight.request)
+            self._tell(partial(self._settle, flight, arrived, queued, size), [reply])
         elif task := self._given_up.pop(message_id, None):
             self._pool.release(task.node)
             self._ledger.late(task, reply, queued=queued)

@@ -16,6 +16,8 @@ from fedext.core.errors import SettingError
 from fedext.core.machine import Machine, Run, State
 from fedext.core.selection import ByFunction, Selector
 from fedext.core.target import Target
+from fedext.wire.compression import parse as parse_compression
+from fedext.wire.packing import FirstArrays
 
 EvaluateFn: TypeAlias = Callable[[int, ArrayRecord], MetricRecord | None]
 MetricsAggregator: TypeAlias = Callable[[list[RecordDict], str], MetricRecord]
@@ -46,6 +48,7 @@ class RunSettings:
     resume: bool = False
     checkpoint_seconds: float | None = None
     on_event: EventCallback | None = None
+    compression: str | None = field(default=None, metadata=_FIXED)
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -89,6 +92,13 @@ class RunSettings:
             raise SettingError("resume continues the run in a folder: give that as out.")
         if self.checkpoint_seconds is not None:
             checks.number("checkpoint_seconds", self.checkpoint_seconds, at_least=0, finite=False)
+        if self.compression is not None:
+            parse_compression(self.compression)
+        if isinstance(first := self.initial_arrays, FirstArrays):
+            needed = dict(vars(first).get("config", {}))  # a copy may have lost it
+            vars(self)["initial_arrays"] = ArrayRecord(dict(first))
+            for name in ("train_config", "evaluate_config"):
+                vars(self)[name] = ConfigRecord({**(getattr(self, name) or {}), **needed})
 
 
 @dataclass(eq=False, kw_only=True)

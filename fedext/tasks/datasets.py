@@ -19,6 +19,7 @@ from fedext.tasks.loaders.synthetic import synthetic
 from fedext.tasks.loaders.text import text
 from fedext.tasks.references import resolve
 from fedext.tasks.sharing import share_out
+from fedext.wire.flower import log
 
 __all__ = ["DATASETS", "Data", "digits", "fashion_mnist", "load", "share_out"]
 
@@ -84,6 +85,12 @@ def _refuse_other_than_pairs(dataset: Any) -> None:
 
 def _count_classes(targets: list[Any], reference: str) -> int:
     if all(each.dtype.kind == "f" and each.size == len(each) and np.isfinite(each).all() for each in targets):
+        if (values := np.unique(np.concatenate(targets, axis=None))).tolist() == list(range(len(values))):
+            log.warning(
+                "The targets of %s are the whole numbers 0 to %d, but as floats, so this is a regression. If they "
+                "are classes, return them as integers, with .long().",
+                *(reference, len(values) - 1),
+            )
         return REGRESSION
     if not all(each.dtype.kind in "iu" and each.min() >= 0 for each in targets):
         raise SettingError(f"The targets of {reference} must be integer classes from 0, or one finite float each.")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedext.clients.models import Loss, classification_loss
+from fedext.clients.losses import Loss, classification_loss
 from fedext.clients.stacked.stack import Stack
 
 

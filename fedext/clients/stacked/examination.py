@@ -7,14 +7,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import torch
+from flwr.app import ArrayRecord
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedext.clients.batches import Rows
-from fedext.clients.models import Loss, loss_on
+from fedext.clients.batches import Batches, Rows
+from fedext.clients.losses import Loss, all_batches, loss_on
+from fedext.clients.models import copy_of, load_weights, set_training
+from fedext.clients.parts import start_metrics
 from fedext.clients.stacked.chain import ChainStep, chain_of
 from fedext.clients.stacked.stack import MappedStep, Rule, Stack
-from fedext.clients.training import PlainSGD
+from fedext.clients.stepping import PlainSGD
 from fedext.grids.seeding import seeded
 
 Optimizer: TypeAlias = Callable[..., torch.optim.Optimizer]
@@ -47,7 +50,8 @@ class StackableModel:
         chosen = sample.indices[torch.arange(_TRIAL_BATCH) % sample.size]
         inputs, targets = (tensor[chosen].to(device) for tensor in (sample.inputs, sample.targets))
         with seeded(0):
-            self._model, self._loss = build().to(device).train(), loss
+            self._model, self._loss = build().to(device), loss
+            set_training(self._model)
             self.state = dict(self._model.state_dict())
             self.trainable = [name for name, parameter in self._model.named_parameters() if parameter.requires_grad]
             self.bytes = sum(array.nbytes for array in self.state.values())
@@ -59,7 +63,7 @@ class StackableModel:
             self._chain = chain_of(self._model, loss, inputs.ndim) if is_simple else None
             try:
                 stacked = self._try_stacked(inputs, targets)
-                alone = self._try_alone(build().to(device).train(), optimizer, inputs, targets)
+                alone = self._try_alone(build().to(device), optimizer, inputs, targets)
             except CannotStack:
                 raise
             except Exception as error:  # vmap refuses dropout, and control flow that depends on the data
@@ -72,6 +76,11 @@ class StackableModel:
 
     def step(self, stack: Stack, frozen: frozenset[str]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
         return ChainStep(self._chain, stack) if self._chain else MappedStep(self._model, self._loss, stack, frozen)
+
+    def start_metrics(self, arrays: ArrayRecord, data: Batches) -> dict[str, float]:
+        model = copy_of(self._model)
+        load_weights(model, arrays)
+        return start_metrics(model, all_batches(model, data), self._loss, data.size)
 
     def _try_stacked(self, inputs: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
         """This also measures `bytes_per_example`: an input, and what the backward pass needs of it."""
@@ -100,15 +109,12 @@ class StackableModel:
         self, model: nn.Module, optimizer: Optimizer | None, inputs: torch.Tensor, targets: torch.Tensor
     ) -> dict[str, torch.Tensor]:
         model.load_state_dict(self.state)
+        set_training(model)
         own = (optimizer or PlainSGD)([p for p in model.parameters() if p.requires_grad], lr=_TRIAL_RATE)
-
-        def backward() -> torch.Tensor:
-            own.zero_grad()
-            (loss := loss_on(model, (inputs, targets), self._loss)).backward()
-            return loss
-
         for _ in range(_TRIAL_STEPS):
-            own.step(backward)  # type: ignore[arg-type]
+            own.zero_grad()
+            loss_on(model, (inputs, targets), self._loss).backward()
+            own.step()
         return dict(model.state_dict())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from fedext.clients.models import Loss
+from fedext.clients.losses import Loss
 from fedext.clients.parts import freeze
 
 
@@ -66,7 +66,7 @@ def _column(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 
 class MappedStep:
     def __init__(self, model: nn.Module, loss: Loss, stack: Stack, frozen: Collection[str]) -> None:
-        own = copy.deepcopy(model).train()  # functional_call swaps a module's tensors, so threads cannot share one
+        own = copy.deepcopy(model)  # functional_call swaps a module's tensors, so threads cannot share one
         freeze(own, frozen)
 
         def loss_of(arrays: dict[str, torch.Tensor], inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -12,8 +12,8 @@ import torch
 from flwr.app import Message, MessageType, MetricRecord
 from torch.utils.data import Dataset
 
-from fedext.clients.batches import Rows, stacked_batches
-from fedext.clients.parts import Frozen, Probe, Proximal, ScaledRate
+from fedext.clients.batches import Batches, Rows, stacked_batches
+from fedext.clients.parts import Frozen, MeasuredStart, Probe, Proximal, ScaledRate
 from fedext.clients.stacked.examination import StackableModel
 from fedext.clients.stacked.stack import Stack
 from fedext.clients.trainer import draw_seeds, merged_config, steps_of
@@ -26,8 +26,9 @@ from fedext.wire import records
 # The most clients in a stack, bytes of their weights, and bytes of their activations. A CPU has its caches to fit.
 _LIMITS = {"cpu": (64, 4 * 2**20, 8 * 2**20), "cuda": (256, 2**29, 2**31)}
 _SMALLEST_FOR_THREADS = 2**18  # bytes: with less to do in each call, threads mostly wait for the interpreter
-_SERVED = (ScaledRate, Probe, Frozen, Proximal)  # a task for any other part goes through the client itself
-_CONFIRMED_KEYS = (keys.LR_SCALE, keys.PROBE, keys.PROXIMAL_MU)
+# A task for any other part goes through the client itself.
+_SERVED = (ScaledRate, Probe, Frozen, Proximal, MeasuredStart)
+_CONFIRMED_KEYS = (keys.LR_SCALE, keys.PROBE, keys.PROXIMAL_MU, keys.MEASURE_START)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ class TorchStacker:
         replies: dict[int, Message] = {}
         for row, (task, total) in enumerate(zip(tasks, totals.tolist(), strict=True)):
             arrays = {} if task.config.get(keys.PROBE) else {name: array[row, ...] for name, array in trained.items()}
-            name, metrics = records.model_of(task.job.request)[0], _metrics(task, total, seconds)
+            (name, sent), at_start = records.model_of(task.job.request), {}
+            if keys.MEASURE_START in task.config:
+                dataset = self._data[int(task.job.context.node_config["partition-id"])]
+                at_start = self._model.start_metrics(sent, Batches(dataset, self._device))
+            metrics = _metrics(task, at_start, total, seconds)
             content = records.content_of({name: records.encode(arrays), "metrics": metrics})
             replies[order[row]] = Message(content, reply_to=task.job.request)
         return [replies[index] for index in range(len(members))]
@@ -120,7 +125,7 @@ class TorchStacker:
         return Stack(arrays, trained, rates, mus if tasks[0].mu else None, self._model.rule)
 
 
-def _metrics(task: _Task, total_loss: float, seconds: float) -> MetricRecord:
+def _metrics(task: _Task, at_start: Mapping[str, float], total_loss: float, seconds: float) -> MetricRecord:
     """Those of the plain path, in its order."""
     config = task.config
     metrics: dict[str, Any] = {keys.NUM_EXAMPLES: task.rows.size}
@@ -130,4 +135,4 @@ def _metrics(task: _Task, total_loss: float, seconds: float) -> MetricRecord:
     if keys.FROZEN_ARRAYS in config:
         metrics[keys.FROZEN_ARRAYS] = len(config[keys.FROZEN_ARRAYS])
     measured = {keys.LOCAL_STEPS: task.steps, keys.TRAIN_LOSS: total_loss / task.steps, keys.COMPUTE_SECONDS: seconds}
-    return records.metric_record(metrics | measured)
+    return records.metric_record({**metrics, **at_start, **measured})

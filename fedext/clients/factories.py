@@ -1,0 +1,189 @@
+"""Gives each of a `TorchClient`'s tasks a model of its own, and decides which of its arrays travel."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord
+from torch import nn
+
+from fedext.clients.models import copy_of, frozen_in, held_in_eval, load_weights, to_record
+from fedext.clients.names import Names, unwrapped
+from fedext.core import keys
+from fedext.core.errors import SettingError
+from fedext.grids.seeding import seeded
+from fedext.wire.flower import log
+from fedext.wire.packing import FirstArrays
+
+_FIXED_SEED = 0  # for what does not travel, so that every process draws the same
+_BUILDING = threading.Lock()  # in real time, the server evaluates in a thread of its own
+
+
+class WholeModels:
+    """Builds a model anew for each task. Its whole state dict travels."""
+
+    def __init__(self, source: nn.Module | Callable[[], nn.Module]) -> None:
+        self._source = source
+        self._may_draw_constants = not isinstance(source, nn.Module)
+
+    def build(self) -> nn.Module:
+        if self._may_draw_constants:
+            with seeded(_FIXED_SEED):
+                model = _built(self._source)
+            if _has_constants(model):
+                return model
+            self._may_draw_constants = False
+        return _built(self._source)
+
+    def first_arrays(self, seed: int, pick_device: Callable[[], torch.device]) -> ArrayRecord:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return to_record(_built(self._source).state_dict())
+
+    def loaded(self, arrays: ArrayRecord, device: torch.device) -> nn.Module:
+        model = self.build().to(device)
+        load_weights(model, arrays)
+        return model
+
+    def check_request(self, config: Mapping[str, Any], device: torch.device) -> None:
+        if keys.FROZEN_DIGEST in config:
+            raise SettingError('The server sends only what trains. Give this TorchClient exchange="trainable" too.')
+
+    def kept_home(self, device: torch.device) -> frozenset[str]:
+        return frozenset()
+
+    def check_trained(self, model: nn.Module) -> None:
+        """Nothing is shared between tasks, so nothing can have been spoilt."""
+
+
+@dataclass(frozen=True)
+class _Base:
+    model: nn.Module
+    travelling: list[str]
+    kept_home: frozenset[str]
+    digest: str
+    versions: dict[str, int]
+
+
+class SharedBase:
+    """Builds one model for each process. A task's model shares its frozen weights, and those never travel."""
+
+    def __init__(self, source: nn.Module | Callable[[], nn.Module]) -> None:
+        self._source, self._has_warned = source, False
+        self._held: _Base | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": None}  # a worker builds its own
+
+    def first_arrays(self, seed: int, pick_device: Callable[[], torch.device]) -> ArrayRecord:
+        device = pick_device()
+        if seed == _FIXED_SEED or isinstance(self._source, nn.Module):
+            drawn = _travelling(self._base(device).model)
+        else:
+            with seeded(seed):
+                drawn = _travelling(_built(self._source))
+        config: dict[str, Any] = {keys.FROZEN_DIGEST: self._base(device).digest}
+        if narrow := [name for name, tensor in drawn.items() if tensor.dtype == torch.bfloat16]:
+            config[keys.BFLOAT16_ARRAYS] = narrow
+        return FirstArrays(to_record(drawn), config)
+
+    def loaded(self, arrays: ArrayRecord, device: torch.device) -> nn.Module:
+        base = self._base(device)
+        own = Names(base.model, base.travelling).by_name(arrays)
+        if own is None or len(own) != len(base.travelling):
+            raise SettingError(
+                f'With exchange="trainable" this client takes {len(base.travelling)} arrays, such as '
+                f"{base.travelling[0]!r}, but it got {len(arrays)}, such as {next(iter(arrays), None)!r}. Start the "
+                "run from client.initial_arrays(), and freeze the same weights at both ends."
+            )
+        model = copy_of(base.model, shares_frozen=True)
+        load_weights(model, ArrayRecord({own[name]: array for name, array in arrays.items()}), strict=False)
+        return model
+
+    def check_request(self, config: Mapping[str, Any], device: torch.device) -> None:
+        own, theirs = self._base(device).digest, config.get(keys.FROZEN_DIGEST)
+        if theirs is None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "Nothing shows that the server's frozen weights are this node's. Start from client.initial_arrays(), "
+                "and with one of Flower's strategies put their .config into train_config."
+            )
+        if theirs not in (None, own):
+            raise SettingError(
+                f"This node's frozen weights are not the server's: their digest is {own:.12}, not {theirs!s:.12}. "
+                "Build the model from the same pretrained files, in the same precision, at both ends."
+            )
+
+    def kept_home(self, device: torch.device) -> frozenset[str]:
+        return self._base(device).kept_home
+
+    def check_trained(self, model: nn.Module) -> None:
+        assert self._held is not None
+        for name, version in self._held.versions.items():
+            if model.get_parameter(name)._version != version:
+                self._held = None
+                raise SettingError(
+                    f'Training changed {name!r}, which is frozen and would not travel. Use exchange="all".'
+                )
+
+    def _base(self, device: torch.device) -> _Base:
+        with _BUILDING:
+            if self._held is None:
+                with seeded(_FIXED_SEED):
+                    model = _built(self._source, shares_frozen_on=device)
+                if not any(parameter.requires_grad for parameter in model.parameters()):
+                    raise SettingError("Every weight of the model is frozen, so there is nothing to train.")
+                digest = _digest(_at_home(model))
+                versions = {name: p._version for name, p in model.to(device).named_parameters() if not p.requires_grad}
+                travelling = list(_travelling(model))
+                self._held = _Base(
+                    model, travelling, frozenset(model.state_dict().keys() - travelling), digest, versions
+                )
+            return self._held
+
+
+def _built(source: nn.Module | Callable[[], nn.Module], shares_frozen_on: torch.device | None = None) -> nn.Module:
+    if isinstance(source, nn.Module):
+        return copy_of(source, shares_frozen=all(p.device == shares_frozen_on for p in source.parameters()))
+    if not isinstance(model := source(), nn.Module):
+        raise SettingError(f"The function for the model must return an nn.Module, not {type(model).__name__}.")
+    return model
+
+
+def _has_constants(model: nn.Module) -> bool:
+    """Say whether it has arrays outside its state dict, such as fixed random features."""
+    return any(
+        module._non_persistent_buffers_set
+        or any(isinstance(v, np.ndarray | torch.Tensor) for v in vars(module).values())
+        for module in model.modules()
+    )
+
+
+def _at_home(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the frozen weights, and the buffers of what stays in evaluation mode."""
+    still = {id(buffer) for module in held_in_eval(model) for buffer in module.buffers()}
+    frozen = frozen_in(model)
+    return {name: t for name, t in model.state_dict(keep_vars=True).items() if name in frozen or id(t) in still}
+
+
+def _travelling(model: nn.Module) -> dict[str, torch.Tensor]:
+    """A tied weight travels once, under its first name."""
+    at_home, first = _at_home(model), dict[int, tuple[str, torch.Tensor]]()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name not in at_home:
+            first.setdefault(id(tensor), (name, tensor))
+    return dict(first.values())
+
+
+def _digest(tensors: Mapping[str, torch.Tensor]) -> str:
+    digest, seen = hashlib.sha256(), set[int]()
+    for name, tensor in sorted(tensors.items(), key=lambda item: unwrapped(item[0])):
+        digest.update(f"{unwrapped(name)} {tensor.dtype} {list(tensor.shape)}".encode())
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

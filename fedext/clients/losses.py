@@ -1,0 +1,154 @@
+"""A PyTorch model's loss on a batch, and its scores on a data set."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from fedext.clients.batches import Batch, Batches
+from fedext.core.errors import SettingError
+
+Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
+
+PADDING = -100  # the label that PyTorch's losses skip
+_EVALUATION_BATCH, _TRANSFORMER_BATCH = 256, 32
+_MOST_OUTPUTS_AT_ONCE = 2**25  # a language model has one for each word of its vocabulary, at each position
+_LARGEST_EXPONENT = 700.0  # of a float64
+
+
+def classification_loss(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    if not isinstance(outputs, torch.Tensor):
+        raise SettingError(f"The default loss needs class scores, not a {type(outputs).__name__}. Pass a loss.")
+    if outputs.ndim < 2 or outputs.shape[1] == 1:  # cross-entropy would be 0, and nothing would be learnt
+        raise SettingError(
+            "The default loss is cross-entropy, but the model has one output. Pass loss=nn.MSELoss() or another."
+        )
+    return nn.functional.cross_entropy(outputs, targets)
+
+
+def forward(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, list) else model(inputs)
+
+
+def loss_on(model: nn.Module, batch: Batch, loss: Loss) -> torch.Tensor:
+    return _loss_of(forward(model, batch[0]), batch, loss)
+
+
+def _loss_of(outputs: Any, batch: Batch, loss: Loss) -> torch.Tensor:
+    """A loss of the user's own gets the outputs as they are. PyTorch's would not know what to do with them."""
+    if loss is classification_loss:
+        own = getattr(outputs, "loss", None)  # a Hugging Face model that was given the labels
+        return loss(*_lined_up(outputs, batch)) if own is None else own
+    is_torchs = (getattr(getattr(loss, "func", loss), "__module__", None) or "").startswith("torch.nn")
+    if is_torchs and hasattr(outputs, "logits"):
+        return loss(*_lined_up(outputs, batch, has_classes=outputs.logits.shape != batch[1].shape))
+    return loss(outputs, batch[1])
+
+
+def _lined_up(outputs: Any, batch: Batch, has_classes: bool = True) -> tuple[Any, Any]:
+    """Return scores with the classes along their second dimension, and labels as PyTorch's losses take them."""
+    scores, (inputs, targets) = getattr(outputs, "logits", outputs), batch
+    if not (has_classes and isinstance(scores, torch.Tensor) and isinstance(targets, torch.Tensor)):
+        return scores, targets
+    if scores.ndim == targets.ndim + 1 > 1 and scores.shape[-1] == 1:  # a regression with one output
+        return (scores, targets) if scores is outputs else (scores.squeeze(-1), targets)
+    if scores.ndim == targets.ndim + 1 and targets.dtype != torch.long and torch.equal(targets, targets.long()):
+        targets = targets.long()
+    has_classes_last = scores.ndim == 3 and targets.shape == scores.shape[:2]
+    if not has_classes_last or (scores is outputs and scores.shape[1] == scores.shape[2]):
+        return scores, targets
+    if "CausalLM" in type(outputs).__name__ and _repeats(inputs, targets):  # Hugging Face's models shift such labels
+        targets = nn.functional.pad(targets[:, 1:], (0, 1), value=PADDING)
+    return scores.flatten(0, 1), targets.flatten()
+
+
+def _repeats(inputs: Any, targets: torch.Tensor) -> bool:
+    tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs[0] if type(inputs) is list else inputs
+    return tokens is not None and tokens.shape == targets.shape and bool(((tokens == targets) | (targets < 0)).all())
+
+
+def measure(
+    model: nn.Module, batch: Batch, loss: Loss, batch_statistics: bool = False
+) -> tuple[float, dict[str, torch.Tensor]]:
+    """Return a batch's loss and gradient with dropout off, leaving the model as it was.
+
+    With `batch_statistics`, batch norm works as in training, so that the result depends on the weights alone.
+    """
+    modes = {module: module.training for module in model.modules()}
+    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if batch_statistics else []
+    for module, was_training in modes.items():
+        normalises = batch_statistics and hasattr(module, "running_mean")
+        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+        module.training = was_training and (normalises or (isinstance(module, nn.RNNBase) and _is_on_cuda(module)))
+    parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    value = loss_on(model, batch, loss)
+    gradients = torch.autograd.grad(value, list(parameters.values()), materialize_grads=True)
+    for module, was_training in modes.items():
+        module.training = was_training
+    for buffer, before in buffers:
+        buffer.copy_(before)
+    return float(value.detach()), {name: g.to_dense() for name, g in zip(parameters, gradients, strict=True)}
+
+
+def _is_on_cuda(module: nn.Module) -> bool:
+    return any(parameter.is_cuda for parameter in module.parameters())
+
+
+def score(model: nn.Module, data: Batches, loss: Loss) -> dict[str, float]:
+    """Return the mean loss and, for a classifier, the accuracy. One of sequences also has a perplexity."""
+    return scores_on(model, all_batches(model, data), loss)
+
+
+def all_batches(model: nn.Module, data: Batches) -> Iterator[tuple[Batch, int]]:
+    """Go through the data once, in batches whose outputs fit the memory."""
+    size = _EVALUATION_BATCH
+    for (inputs, targets), _ in data.in_order(1) if data.size > 1 else ():
+        size = _TRANSFORMER_BATCH if isinstance(inputs, Mapping) else size
+        if isinstance(targets, torch.Tensor) and targets.ndim > 1 and not targets.is_floating_point():
+            outputs = forward(model, inputs)
+            if isinstance(scores := getattr(outputs, "logits", outputs), torch.Tensor):
+                size = max(1, min(size, _MOST_OUTPUTS_AT_ONCE // scores.numel()))
+        break
+    yield from data.in_order(size)
+
+
+@torch.no_grad()
+def scores_on(model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss) -> dict[str, float]:
+    """The results are those of one batch that holds everything. The model is left in evaluation mode."""
+    model.eval()
+    total_loss, total_weight, correct, labelled, surprise, tokens = 0.0, 0.0, 0, 0, 0.0, 0
+    for batch, size in batches:
+        outputs, weight = forward(model, batch[0]), float(size)
+        scores, targets = _lined_up(outputs, batch)
+        if _classifies(scores, targets) and (loss is classification_loss or not batch[1].is_floating_point()):
+            known = (targets >= 0) & (targets != getattr(loss, "ignore_index", PADDING))
+            correct += int((scores.argmax(1) == targets)[known].sum())
+            labelled += int(known.sum())
+            by_class = loss.weight if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
+            weight = float(known.sum() if by_class is None else by_class[targets[known]].sum())
+            if batch[1].ndim == 2:
+                each = nn.functional.cross_entropy(scores.float(), targets.where(known, PADDING), reduction="sum")
+                surprise, tokens = surprise + float(each), labelled
+        if weight:
+            is_sum = getattr(loss, "reduction", None) == "sum"
+            total_loss += float(_loss_of(outputs, batch, loss)) * (1 if is_sum else weight)
+            total_weight += weight
+    results = {"loss": total_loss / total_weight} if total_weight else {}
+    results |= {"perplexity": math.exp(min(surprise / tokens, _LARGEST_EXPONENT))} if tokens else {}
+    return results | ({"accuracy": correct / labelled} if labelled else {})
+
+
+def _classifies(scores: Any, targets: Any) -> bool:
+    """Say whether the shapes are those that cross_entropy takes with class labels."""
+    return (
+        isinstance(scores, torch.Tensor)
+        and isinstance(targets, torch.Tensor)
+        and targets.dtype == torch.long
+        and scores.ndim > 1
+        and scores.shape[1] > 1
+        and (scores.shape[0], *scores.shape[2:]) == tuple(targets.shape)
+    )
