@@ -9,11 +9,22 @@ if TYPE_CHECKING:
     from fedext.fleet import Fleet
     from fedext.grids.virtual import VirtualGrid
     from fedext.migration import migrate
+    from fedext.prediction.run import load_run
     from fedext.runtime.result import TimedResult
     from fedext.simulation import simulate
     from fedext.timing import simulate_timing
 
-__all__ = ["FedextError", "Fleet", "Target", "TimedResult", "VirtualGrid", "migrate", "simulate", "simulate_timing"]
+__all__ = [
+    "FedextError",
+    "Fleet",
+    "Target",
+    "TimedResult",
+    "VirtualGrid",
+    "load_run",
+    "migrate",
+    "simulate",
+    "simulate_timing",
+]
 
 # Loaded on first use: a SuperNode pays for every import on every message, and so does `fedext --help`.
 _MODULES = {
@@ -22,6 +33,7 @@ _MODULES = {
     "Target": "fedext.core.target",
     "TimedResult": "fedext.runtime.result",
     "VirtualGrid": "fedext.grids.virtual",
+    "load_run": "fedext.prediction.run",
     "migrate": "fedext.migration",
     "simulate": "fedext.simulation",
     "simulate_timing": "fedext.timing",

@@ -22,12 +22,10 @@ def calibrate(arguments: argparse.Namespace) -> None:
     from fedext.fleet.fleet_file import write_fleet
     from fedext.report.publish import writing_to
     from fedext.runs.calibration import measure_fleet
-    from fedext.runs.finding import find_runs
+    from fedext.runs.finding import find_run
     from fedext.store.files import remove_scratch, replacing
 
-    folder, *others = find_runs([arguments.run])
-    if others:
-        raise SettingError(f"{arguments.run} holds several runs. Name one, such as {folder}.")
+    folder = find_run(arguments.run)
     measured = measure_fleet(folder)
     if os.path.lexists(out := arguments.out or folder / "fleet.csv"):
         raise SettingError(f"{out} exists already. Remove it, or choose another --out.")

@@ -23,6 +23,14 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
+def find_run(folder: Path) -> Path:
+    """Return the folder if it is a run, or else the only run that it holds."""
+    first, *others = find_runs(find_comparisons(folder) or [folder])
+    if others:
+        raise SettingError(f"{folder} holds several runs. Name one, such as {first}.")
+    return first
+
+
 def find_comparisons(folder: Path, depth: int = 6) -> list[Path]:
     """Return the folder itself if it is a run or holds runs, and otherwise those below it that hold runs."""
     if not depth or not folder.is_dir():

@@ -1,4 +1,4 @@
-"""label.json, which the command line adds to a run folder: the run's name, its target and its task."""
+"""label.json, which the command line adds to a run folder: the run's name, target, task and recipe."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,6 +21,7 @@ class Label:
 
     `chosen` holds the values that won a sweep of `tried` settings, and `digest` tells a study which runs it has done.
     `code` is the part of that which stands for the user's own modules. `sites` names the nodes of a simulation.
+    `recipe` says how to build the model and its inputs again, without the data.
     """
 
     strategy: str
@@ -33,11 +34,12 @@ class Label:
     code: Sequence[int] = ()
     sites: Sequence[str] = ()
     better: str | None = None
+    recipe: Mapping[str, Any] = field(default_factory=dict)
 
 
 def write(folder: Path, label: Label) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    fields = {name: plain(value) for name, value in vars(label).items() if value or name != "better"}
+    fields = {name: plain(value) for name, value in vars(label).items() if value or name not in ("better", "recipe")}
     write_json(folder / LABEL_FILE, {"format": FORMAT_VERSION} | fields)
 
 

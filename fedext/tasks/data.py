@@ -33,7 +33,8 @@ class Data:
     """`train` and `test` are PyTorch data sets of pairs (input, target), and wherever possible TensorDatasets.
 
     `owners` and `test_owners` number, from 0, the client that each example came from. `encoding` is what a device
-    must know to read a file of its own in the same way, as JSON.
+    must know to read a file of its own in the same way, as JSON. `input_columns` names the inputs, where each is
+    a column of numbers that `encoding` does not list.
     """
 
     train: Any
@@ -42,6 +43,7 @@ class Data:
     owners: Indices | None = None
     test_owners: Indices | None = None
     encoding: Mapping[str, Any] = field(default_factory=dict)
+    input_columns: Sequence[str] = ()
 
     @classmethod
     def holding_out(cls, examples: Any, classes: int, owners: Indices | None = None) -> Self:

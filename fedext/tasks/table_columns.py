@@ -104,15 +104,36 @@ def encode_input(table: Table, column: int, description: Description, rows: Indi
         cause = "has no value, and the server's table has no gap in that column. Fill it in, or give that one a gap"
         raise table.error(int(gaps.argmax()), f"{table.names[column]} {cause}.")
     _warn_of_codes(table, column, values[~gaps])
-    scaled = _standardised(values, description)
-    if not gaps.all() and abs(shift := np.median(scaled[~gaps])) > _FAR_DEVIATIONS:
-        text = "%s: %s lies %.0f deviations from the mean of the server's table. Is it in the same unit?"
-        log.warning(text, table.path, table.names[column], abs(shift))
-    out[:, 0] = np.where(gaps, 0, scaled)[rows]
+    out[:, 0] = _scaled(table, column, values, description, "the server's table")[rows]
     if gaps.any():
         out[:, 1] = gaps[rows]
         text = "%s: %s has no value, in %d of %d rows. The model gets the mean there, and an input that marks the gap."
         log.warning(text, table.where(int(gaps.argmax())), table.names[column], gaps.sum(), len(table))
+
+
+def encode_new(table: Table, column: int, description: Description, out: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Do the same for rows to predict, and return those with a category or a gap that training never had.
+
+    Such a category sets none of its column's inputs, and such a gap is the mean, with no input to mark it.
+    """
+    if "categories" in description:
+        places = _places_or_minus_one(*table.categories(column), description["categories"])
+        out[places >= 0, places[places >= 0]] = 1
+        return places < 0
+    values = _numbers(table, column, allow_gaps=True)
+    out[:, 0] = _scaled(table, column, values, description, "the training rows")
+    out[:, 1:] = np.isnan(values)[:, None]
+    return np.isnan(values) & (not description["gaps"])
+
+
+def _scaled(
+    table: Table, column: int, values: NDArray[np.float64], description: Description, origin: str
+) -> NDArray[np.float64]:
+    scaled, gaps = _standardised(values, description), np.isnan(values)
+    if not gaps.all() and abs(shift := np.median(scaled[~gaps])) > _FAR_DEVIATIONS:
+        text = "%s: %s lies %.0f deviations from the mean of %s. Is it in the same unit?"
+        log.warning(text, table.path, table.names[column], abs(shift), origin)
+    return np.where(gaps, 0, scaled)
 
 
 def encode_label(table: Table, column: int, label: Description) -> NDArray[Any]:
@@ -206,14 +227,21 @@ def _warn_of_codes(table: Table, column: int, values: NDArray[np.float64]) -> No
 
 
 def _places(table: Table, column: int, found: Sequence[Any], codes: Indices, known: Sequence[Any]) -> NDArray[np.int64]:
+    if (places := _places_or_minus_one(found, codes, known)).min() < 0:
+        row = int(places.argmin())
+        problem = f"{table.names[column]} is {quoted(table.cells(column)[row])}, which the server's table does not have"
+        raise table.error(row, f"{problem}. It has {some_of(known)}.")
+    return places
+
+
+def _places_or_minus_one(found: Sequence[Any], codes: Indices, known: Sequence[Any]) -> NDArray[np.int64]:
     place_of = {value: place for place, value in enumerate(known)}
     places: NDArray[np.int64] = np.array([place_of.get(value, -1) for value in found], np.int64)[codes]
-    if places.min() < 0:
-        row = int(places.argmin())
-        examples = ", ".join(quoted(str(value)) for value in known[:10]) + (", ..." if len(known) > 10 else "")
-        problem = f"{table.names[column]} is {quoted(table.cells(column)[row])}, which the server's table does not have"
-        raise table.error(row, f"{problem}. It has {examples}.")
     return places
+
+
+def some_of(values: Sequence[Any]) -> str:
+    return ", ".join(quoted(str(value)) for value in values[:10]) + (", ..." if len(values) > 10 else "")
 
 
 def _numbers(table: Table, column: int, allow_gaps: bool = False) -> NDArray[np.float64]:

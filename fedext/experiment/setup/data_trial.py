@@ -21,6 +21,7 @@ from fedext.experiment.setup.catalog import Setting
 from fedext.experiment.setup.recipe import Recipe
 from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
 from fedext.fleet import Fleet
+from fedext.runs.label import Label
 from fedext.strategies import AsyPFL, FedCompass
 from fedext.tasks.data import Data
 from fedext.tasks.sharing import share_out
@@ -76,6 +77,15 @@ class DataTrial(Trial):
 
     def recipe(self, candidate: Candidate) -> Recipe:
         return Recipe.of(candidate.applied_to(self.spec), self._data)
+
+    def label(self, candidate: Candidate, **task: Any) -> Label:
+        recipe = {
+            "dataset": self.description["dataset"],
+            **vars(self.recipe(candidate)),
+            "encoding": {name: value for name, value in self.encoding.items() if name != "clients"},
+            "input_columns": self._data.input_columns,
+        }
+        return replace(super().label(candidate, **task), recipe=recipe)
 
     def _client(self, recipe: Recipe) -> ClientApp:
         return recipe.client_app(self._train, self._test, self.spec.device, STACKING[self.spec.stack])

@@ -1,6 +1,7 @@
 """A Hugging Face data set of images or numbers, written as NAME or NAME,key=value,..."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,8 @@ def from_hugging_face(reference: str, cache: Path | None) -> Data:
         numbers = _numbers(table, columns, source)
         inputs = [numbers[part] for part in parts]
     by_owner = [None if owners is None else owners[part] for part in parts]
-    return standardised(inputs, [targets[part] for part in parts], classes, by_owner)
+    data = standardised(inputs, [targets[part] for part in parts], classes, by_owner)
+    return replace(data, input_columns=() if pictures else columns)
 
 
 def _parse(reference: str) -> tuple[str, dict[str, str]]:

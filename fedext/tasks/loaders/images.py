@@ -17,10 +17,10 @@ from fedext.tasks.loaders.folders import existing, files_under, name_of, subfold
 from fedext.wire.flower import log
 
 # Pillow cannot read the last, and a refusal is better than leaving a phone's photos out.
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".heic"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".heic"}
 _TRAIN_NAMES, _TEST_NAMES = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 Picture: TypeAlias = Path | bytes
-_LARGEST_KEPT_SIDE, _COMMON_SIDE = 256, 64
+LARGEST_KEPT_SIDE, COMMON_SIDE = 256, 64
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
@@ -46,31 +46,40 @@ def images(folder: Path | None) -> Data:
 
 
 def _labelled(folder: Path) -> list[tuple[Path, str]]:
-    return [(path, name_of(place)) for place in subfolders(folder) for path in files_under(place, _SUFFIXES)]
+    return [(path, name_of(place)) for place in subfolders(folder) for path in files_under(place, SUFFIXES)]
 
 
 def read_pictures(parts: Sequence[Sequence[Picture]], source: object) -> list[torch.Tensor]:
     """Return for each part a tensor (N, channels, height, width) of values from 0 to 1."""
-    count = sum(map(len, parts))
+    channels, size = layout_of([picture for part in parts for picture in part], source)
+    if size is None:
+        size = (COMMON_SIDE, COMMON_SIDE)
+        log.warning("The images of %s are large or differ in size, and are cut and scaled to %d by %d.", source, *size)
+    refuse_too_large(sum(map(len, parts)) * channels * size[0] * size[1], source)
+    return [read_in_shape(part, (channels, *size), source) for part in parts]
+
+
+def layout_of(pictures: Sequence[Picture], source: object) -> tuple[int, tuple[int, int] | None]:
+    """Return the channels that they need, and their height and width if they can keep them."""
     sides, channels = set(), 1
-    for picture in (picture for part in parts for picture in part):
+    for picture in pictures:
         with _opened(picture, source) as image:
             sides.add(tuple(sorted(image.size)))
             channels = 3 if image.mode == "P" or Image.getmodebase(image.mode) != "L" else channels
-    with _opened(parts[0][0], source) as image:
-        size = (ImageOps.exif_transpose(image) or image).size
-    if len(sides) > 1 or max(size) > _LARGEST_KEPT_SIDE:
-        size = (_COMMON_SIDE, _COMMON_SIDE)
-        log.warning("The images of %s are large or differ in size, and are cut and scaled to %d by %d.", source, *size)
-    refuse_too_large(count * channels * size[0] * size[1], source)
-    tensors = []
-    for part in parts:
-        pixels = np.empty((len(part), channels, size[1], size[0]), np.float32)
-        for row, picture in zip(pixels, part, strict=True):
-            with _opened(picture, source) as image:
-                row[:] = np.atleast_3d(_converted(image, "RGB" if channels == 3 else "L", size)).transpose(2, 0, 1)
-        tensors.append(torch.from_numpy(pixels).div_(255))
-    return tensors
+    with _opened(pictures[0], source) as image:
+        width, height = (ImageOps.exif_transpose(image) or image).size
+    return channels, None if len(sides) > 1 or max(width, height) > LARGEST_KEPT_SIDE else (height, width)
+
+
+def read_in_shape(pictures: Sequence[Picture], shape: Sequence[int], source: object) -> torch.Tensor:
+    """Cut, scale and colour each to (channels, height, width)."""
+    channels, height, width = shape
+    pixels = np.empty((len(pictures), channels, height, width), np.float32)
+    for row, picture in zip(pixels, pictures, strict=True):
+        with _opened(picture, source) as image:
+            converted = _converted(image, "RGB" if channels == 3 else "L", (width, height))
+            row[:] = np.atleast_3d(converted).transpose(2, 0, 1)
+    return torch.from_numpy(pixels).div_(255)
 
 
 def _converted(image: Image.Image, mode: str, size: tuple[int, int]) -> NDArray[np.uint8]:

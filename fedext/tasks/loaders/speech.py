@@ -32,7 +32,8 @@ def log_mel(samples: NDArray[np.float64], bands: int = 128, dft: int = 1024) -> 
     """
     window, triangles = _filters(bands, dft)
     spectra = scipy.fft.rfft(np.lib.stride_tricks.sliding_window_view(samples, _FRAME)[::_HOP] * window, dft)
-    return np.log(np.maximum(triangles @ (spectra.real**2 + spectra.imag**2).T, _FLOOR))
+    power: NDArray[np.float64] = triangles @ (spectra.real**2 + spectra.imag**2).T
+    return np.log(np.maximum(power, _FLOOR))
 
 
 def mfcc(samples: NDArray[np.float64]) -> NDArray[np.float64]:

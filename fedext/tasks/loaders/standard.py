@@ -16,6 +16,7 @@ from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
 from fedext.tasks.data import Data, refuse_too_large
+from fedext.tasks.loaders.published import IMAGE_SETS, ImageSet
 from fedext.wire.flower import log
 
 DOWNLOAD_FOLDER = Path("data")
@@ -34,29 +35,30 @@ def digits(folder: Path | None) -> Data:
     if folder is not None:
         raise SettingError("digits comes with scikit-learn: leave out --data-dir, or add --dataset fashion-mnist.")
     bundle = load_digits()
-    images = torch.tensor(bundle.images / 16, dtype=torch.float32).unsqueeze(1)
+    images = torch.tensor(bundle.images / IMAGE_SETS["digits"].white, dtype=torch.float32).unsqueeze(1)
     return Data.holding_out(TensorDataset(images, torch.tensor(bundle.target, dtype=torch.long)), classes=10)
 
 
 def mnist(folder: Path | None) -> Data:
-    return _from_idx_files(folder, "MNIST", mean=0.1307, sd=0.3081)
+    return _from_idx_files(folder, "MNIST", IMAGE_SETS["mnist"])
 
 
 def fashion_mnist(folder: Path | None) -> Data:
     """Xiao et al., arXiv 1708.07747."""
-    return _from_idx_files(folder, "FashionMNIST", mean=0.286, sd=0.353)
+    return _from_idx_files(folder, "FashionMNIST", IMAGE_SETS["fashion-mnist"])
 
 
 def cifar10(folder: Path | None) -> Data:
     batches = [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]
-    return _from_batches(folder, 10, batches, means=[0.4914, 0.4822, 0.4465], sds=[0.2470, 0.2435, 0.2616])
+    return _from_batches(folder, batches, IMAGE_SETS["cifar10"])
 
 
 def cifar100(folder: Path | None) -> Data:
-    return _from_batches(folder, 100, ["train", "test"], means=[0.5071, 0.4865, 0.4409], sds=[0.2673, 0.2564, 0.2762])
+    return _from_batches(folder, ["train", "test"], IMAGE_SETS["cifar100"])
 
 
-def _from_batches(folder: Path | None, classes: int, names: list[str], means: list[float], sds: list[float]) -> Data:
+def _from_batches(folder: Path | None, names: list[str], known: ImageSet) -> Data:
+    classes = len(known.classes)
     if folder is None and not _find_batches(DOWNLOAD_FOLDER, classes, names):
         _download(f"CIFAR{classes}")
     folder = folder or DOWNLOAD_FOLDER
@@ -67,7 +69,7 @@ def _from_batches(folder: Path | None, classes: int, names: list[str], means: li
     refuse_too_large(sum(path.stat().st_size for path in paths), folder)
     *train, test = (_read_batch(path, classes) for path in paths)
     images, labels = map(np.concatenate, zip(*train, strict=True))
-    return Data(_normalised(images, labels, means, sds), _normalised(*test, means, sds), classes)
+    return Data(_normalised(images, labels, known), _normalised(*test, known), classes)
 
 
 def _find_batches(folder: Path, classes: int, names: list[str]) -> list[Path]:
@@ -79,7 +81,7 @@ def _find_batches(folder: Path, classes: int, names: list[str]) -> list[Path]:
     return []
 
 
-def _from_idx_files(folder: Path | None, name: str, mean: float, sd: float) -> Data:
+def _from_idx_files(folder: Path | None, name: str, known: ImageSet) -> Data:
     folder = _download(name) if folder is None else folder
     if not folder.is_dir():
         raise SettingError(f"The data folder {folder} does not exist. Point --data-dir at the idx files.")
@@ -90,15 +92,13 @@ def _from_idx_files(folder: Path | None, name: str, mean: float, sd: float) -> D
         if len(images) != len(labels) or labels.max() > 9:
             raise SettingError(f"The {split} files in {folder} do not hold one label from 0 to 9 for each image.")
         refuse_too_large(images.size, folder)
-        sets.append(_normalised(images[:, None], labels, [mean], [sd]))
+        sets.append(_normalised(images[:, None], labels, known))
     return Data(sets[0], sets[1], classes=10)
 
 
-def _normalised(
-    images: NDArray[np.uint8], labels: NDArray[np.uint8], means: list[float], sds: list[float]
-) -> TensorDataset:
-    pixels = torch.from_numpy(images.astype(np.float32, order="C")).div_(255)
-    for channel, mean, sd in zip(pixels.unbind(1), means, sds, strict=True):
+def _normalised(images: NDArray[np.uint8], labels: NDArray[np.uint8], known: ImageSet) -> TensorDataset:
+    pixels = torch.from_numpy(images.astype(np.float32, order="C")).div_(known.white)
+    for channel, mean, sd in zip(pixels.unbind(1), known.means, known.sds, strict=True):
         channel.sub_(mean).div_(sd)
     return TensorDataset(pixels, torch.tensor(labels, dtype=torch.long))
 

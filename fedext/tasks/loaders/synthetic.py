@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 from fedext.core.errors import SettingError
 from fedext.tasks.data import Data
 
-_OWNERS, _FEATURES, _CLASSES = 30, 60, 10
+_OWNERS, FEATURES, CLASSES = 30, 60, 10
 
 
 def synthetic(setting: str, owners: int = _OWNERS) -> Data:
@@ -26,19 +26,19 @@ def synthetic(setting: str, owners: int = _OWNERS) -> Data:
     alpha, beta = (0.0, 0.0) if is_iid else _parse(setting)
     rng = np.random.RandomState(0)  # whose stream NumPy promises to keep
     sizes = rng.lognormal(4, 2, owners).astype(int) + 50
-    shared = rng.normal(size=(_FEATURES + 1, _CLASSES))
-    spread = np.arange(1, _FEATURES + 1) ** -0.6
+    shared = rng.normal(size=(FEATURES + 1, CLASSES))
+    spread = np.arange(1, FEATURES + 1) ** -0.6
     inputs, labels = [], []
     for size in sizes:
         model = shared if is_iid else rng.normal(rng.normal(0, alpha), 1, shared.shape)
-        centre = 0 if is_iid else rng.normal(rng.normal(0, beta), 1, _FEATURES)
-        x = rng.normal(centre, spread, (size, _FEATURES))
+        centre = 0 if is_iid else rng.normal(rng.normal(0, beta), 1, FEATURES)
+        x = rng.normal(centre, spread, (size, FEATURES))
         inputs.append(torch.from_numpy(x).float())
         labels.append(torch.from_numpy((x @ model[:-1] + model[-1]).argmax(1)))
     is_train = np.concatenate([np.arange(size) < size * 9 // 10 for size in sizes])
     tensors, owner = (torch.cat(inputs), torch.cat(labels)), np.repeat(np.arange(owners), sizes)
     train, test = (TensorDataset(*(t[torch.from_numpy(rows)] for t in tensors)) for rows in (is_train, ~is_train))
-    return Data(train, test, _CLASSES, owner[is_train], owner[~is_train])
+    return Data(train, test, CLASSES, owner[is_train], owner[~is_train])
 
 
 def _parse(setting: str) -> tuple[float, float]:

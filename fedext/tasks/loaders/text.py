@@ -13,8 +13,8 @@ from fedext.tasks.data import Data, refuse_too_large
 from fedext.tasks.loaders.folders import existing, files_under, read_text
 from fedext.wire.flower import log
 
-_LENGTH = 80  # as in McMahan et al. (arXiv 1602.05629)
-_WINDOW = _LENGTH + 1  # the last input needs a target too
+LENGTH = 80  # as in McMahan et al. (arXiv 1602.05629)
+_WINDOW = LENGTH + 1  # the last input needs a target too
 
 
 def text(folder: Path | None) -> Data:

@@ -1,0 +1,105 @@
+"""What a run's model says of new examples, in the label's own names and units."""
+
+import math
+from pathlib import Path
+
+import torch
+from flwr.app import ArrayRecord
+
+from fedext.clients.torch_client import pick_device
+from fedext.core.errors import RunError, SettingError
+from fedext.prediction import files, rows, texts
+from fedext.prediction.blueprint import Blueprint, read_blueprint
+from fedext.prediction.examples import BATCH, Columns, Examples, Shown
+from fedext.tasks.data import REGRESSION
+from fedext.tasks.loaders.published import IMAGE_SETS
+from fedext.tasks.loaders.speech import FEATURES
+from fedext.wire.flower import log
+
+_MOST_CLASSES, _RANKS = 1000, 5
+_DIGITS = 7  # those of a float32
+
+
+@torch.no_grad()
+def predict(folder: Path, arrays: ArrayRecord, source: Path, fill_unknown: bool, device: str) -> Columns:
+    if not source.exists():
+        raise SettingError(f"{source} does not exist. Name the file or the folder with the examples to predict.")
+    blueprint, place = read_blueprint(folder), pick_device(device)
+    if blueprint.lacks_size:
+        blueprint = files.sized_by(source, blueprint, arrays)
+    examples = _read(source, blueprint, fill_unknown)
+    model = blueprint.build(arrays).to(place)
+    answers: Columns = {}
+    for batch in examples.batches:
+        for name, values in _answers(model(batch.to(place)), blueprint).items():
+            answers.setdefault(name, []).extend(values)
+    if examples.notes:
+        count = len(answers["prediction"])
+        answers["note"] = [examples.notes.get(row, "") for row in range(count)]
+        text = "%d of %d examples have something that training never had. The column note says what."
+        log.warning(text, len(examples.notes), count)
+    return _beside(examples.shown, answers)
+
+
+def _read(source: Path, blueprint: Blueprint, fill_unknown: bool) -> Examples:
+    dataset, suffix = blueprint.dataset, "" if source.is_dir() else source.suffix.lower()
+    if "columns" in blueprint.encoding:
+        return rows.read_rows(source, blueprint, fill_unknown)
+    if "characters" in blueprint.encoding:
+        return texts.read_characters(source, blueprint, fill_unknown)
+    if suffix in (".npy", ".npz"):
+        return files.read_array(source, blueprint)
+    if dataset in FEATURES:
+        return files.read_sounds(source, blueprint)
+    if suffix in (".csv", ".tsv", ".txt") and not blueprint.recipe.training.get("takes_tokens"):
+        inputs, shown = rows.read_numbers(source, blueprint)
+        return Examples(files.scaled(inputs, blueprint).split(BATCH), shown)
+    if dataset in ("images", *IMAGE_SETS) or (dataset.startswith("hf:") and not blueprint.input_columns):
+        return files.read_images(source, blueprint)
+    raise SettingError(
+        f"A model of {dataset} takes inputs of shape {list(blueprint.recipe.input_shape)}, and {source} is no table or "
+        "array of those. Write them with numpy.savez(path, x=x)."
+    )
+
+
+def _answers(outputs: torch.Tensor, blueprint: Blueprint) -> Columns:
+    if outputs.ndim > 2 and "characters" not in blueprint.encoding:
+        raise SettingError("The model answers at each position of its input. Call it through load_run(...).model().")
+    scores = (outputs[:, :, -1] if outputs.ndim > 2 else outputs)[:, : blueprint.recipe.classes].cpu().double()
+    if scores.isnan().any() or not scores.max(1).values.isfinite().all():
+        raise RunError(
+            f"The model of {blueprint.folder} gives no finite answer. Its training has diverged, or an input is huge."
+        )
+    if blueprint.recipe.classes == REGRESSION:
+        label = blueprint.encoding.get("label", {"mean": 0, "scale": 1})
+        values = scores[:, 0] * label["scale"] + label["mean"]
+        decimals = _DIGITS - math.floor(math.log10(label["scale"]))
+        return {"prediction": [round(value, decimals) for value in values.tolist()]}
+    names, probabilities = blueprint.class_names, _probabilities(scores, blueprint).round(decimals=_DIGITS)
+    if len(names) <= _MOST_CLASSES and "characters" not in blueprint.encoding:
+        each = {f"probability_{name}": column for name, column in zip(names, probabilities.T.tolist(), strict=True)}
+        return {"prediction": [names[best] for best in scores.argmax(1).tolist()], **each}
+    answers: Columns = {}
+    for rank, classes in enumerate(scores.topk(min(_RANKS, len(names))).indices.T, start=1):
+        ending = f"_{rank}" if rank > 1 else ""
+        answers[f"prediction{ending}"] = [names[one] for one in classes.tolist()]
+        answers[f"probability{ending}"] = probabilities.gather(1, classes[:, None])[:, 0].tolist()
+    return answers
+
+
+def _probabilities(scores: torch.Tensor, blueprint: Blueprint) -> torch.Tensor:
+    if blueprint.recipe.model != "svm":
+        return scores.softmax(1)
+    # The squared hinge loss is least where a class's score is 2p - 1. The floor serves rows that no class claims.
+    shares = ((scores + 1) / 2).clamp(1e-12, 1)
+    return shares / shares.sum(1, keepdim=True)
+
+
+def _beside(shown: Shown, answers: Columns) -> Columns:
+    """The user's own columns come first. One whose name is taken gets another."""
+    columns: Columns = {}
+    for name, cells in shown:
+        while name in answers or name in columns:
+            name = f"input_{name}"
+        columns[name] = cells
+    return columns | answers

@@ -1,0 +1,158 @@
+"""What a run folder says of its model and that model's inputs, and the model that this builds."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from flwr.app import ArrayRecord
+
+from fedext.clients.models import to_tensors
+from fedext.core.errors import SettingError, cause_in
+from fedext.experiment.options.names import is_table
+from fedext.experiment.setup.recipe import Recipe
+from fedext.runs import label
+from fedext.runs.history import SUPERSEDED
+from fedext.store.files import read_json
+from fedext.store.folder import FORMAT_VERSION, RUN_FILE
+from fedext.tasks import references
+from fedext.tasks.data import REGRESSION
+from fedext.tasks.loaders import images, synthetic, text
+from fedext.tasks.loaders.published import IMAGE_SETS
+from fedext.tasks.models import MODELS
+from fedext.tasks.table_columns import width_of
+from fedext.wire.flower import log
+
+RESUME = "Repeat the run's command with --resume, which adds that and trains no further."
+_OWN_MODEL = "Load its weights into your own model, from load_run(...).arrays or 'fedext export'."
+_OLDER_SPEECH_SHAPE = (1, 40, 98)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """`encoding` and `input_columns` are those of the run's `Data`. `code` holds checksums of the user's modules."""
+
+    folder: Path
+    dataset: str
+    recipe: Recipe
+    encoding: Mapping[str, Any]
+    input_columns: Sequence[str]
+    code: Sequence[int]
+
+    @property
+    def class_names(self) -> Sequence[Any]:
+        named = self.encoding.get("label", self.encoding)
+        names: Sequence[Any] = named.get("classes") or named.get("characters") or range(self.recipe.classes)
+        return names
+
+    @property
+    def lacks_size(self) -> bool:
+        """Release 0.1.0 kept only the channels of a user's images."""
+        return self.dataset == "images" and len(self.recipe.input_shape) == 1
+
+    def with_size(self, size: tuple[int, int]) -> Self:
+        return replace(self, recipe=replace(self.recipe, input_shape=(self.recipe.input_shape[0], *size)))
+
+    def with_any_size(self, arrays: ArrayRecord) -> Self:
+        """Fill in a missing size. Our models are the same for all sizes that fit their weights."""
+        if not self.lacks_size:
+            return self
+        sides = [images.COMMON_SIDE, *range(1, images.LARGEST_KEPT_SIDE + 1 if self.recipe.model in MODELS else 1)]
+        return self.with_size_among([(side, side) for side in sides], arrays)
+
+    def with_size_among(self, sizes: Sequence[tuple[int, int]], arrays: ArrayRecord) -> Self:
+        self._import_model()
+        for sized in map(self.with_size, sizes):
+            try:
+                with torch.device("meta" if self.recipe.model in MODELS else "cpu"):
+                    built = sized.recipe.model_builder()().state_dict()
+            except SettingError:  # too small for this model
+                continue
+            if {name: tuple(t.shape) for name, t in built.items()} == {n: tuple(a.shape) for n, a in arrays.items()}:
+                return sized
+        raise SettingError(f"{self.folder} is from a release that did not keep the size of its images. {RESUME}")
+
+    def build(self, arrays: ArrayRecord) -> torch.nn.Module:
+        self._import_model()
+        with torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
+            model = self.recipe.model_builder()()
+        try:
+            model.load_state_dict(to_tensors(arrays))
+        except RuntimeError as error:
+            raise SettingError(
+                f"The weights in {self.folder} do not fit --model {self.recipe.model}. Put back the code and the "
+                f"files that the run was made with. {cause_in(error, longest=300)}"
+            ) from None
+        return model.eval()
+
+    def _import_model(self) -> None:
+        module, is_reference, _ = self.recipe.model.partition(":")
+        if not is_reference or module in ("torchvision", "hf"):
+            return
+        try:
+            references.resolve(self.recipe.model)
+        except (ImportError, AttributeError) as error:
+            raise SettingError(
+                f"{self.folder} needs its model's code, {self.recipe.model}: {cause_in(error)}. Work in the folder "
+                f"that has {module}.py, or give that as --code-dir, or in Python on sys.path."
+            ) from None
+        if self.code and references.source_digest(self.recipe.model) not in self.code:
+            log.warning("%s has changed since the run, so the model may not be the one that was trained.", module)
+
+
+def read_blueprint(folder: Path) -> Blueprint:
+    if not (path := folder / label.LABEL_FILE).exists():
+        raise SettingError(
+            f"{folder} has no {label.LABEL_FILE} to name its model, as when a run was started from Python. {_OWN_MODEL}"
+        )
+    try:
+        own = label.read_file(folder)
+        if "dataset" not in own.task:
+            raise SettingError(f"{folder} is a run of an app, whose own code builds the model. {_OWN_MODEL}")
+        stored = own.recipe or _brief(folder) or _worked_out(folder, own.task["dataset"], own.task["model"])
+        recipe = Recipe(stored["model"], tuple(stored["input_shape"]), stored["classes"], stored.get("training", {}))
+        encoding = stored.get("encoding", {})
+        if (known := IMAGE_SETS.get(stored["dataset"])) is not None:
+            encoding = vars(known)
+        return Blueprint(folder, stored["dataset"], recipe, encoding, stored.get("input_columns", ()), own.code)
+    except (KeyError, TypeError) as error:
+        raise SettingError(f"{path}, or the {label.ENCODING_FILE} of its run, is damaged: {error!r}.") from None
+
+
+def _brief(folder: Path) -> dict[str, Any]:
+    """Return what the devices of a deployment were told, which has the keys of a label's recipe."""
+    config = read_json(folder / RUN_FILE, FORMAT_VERSION)["settings"].get("train_config") or {}
+    return dict(json.loads(config.get("task", "{}")))
+
+
+def _worked_out(folder: Path, dataset: str, model: str) -> dict[str, Any]:
+    """A simulation of release 0.1.0 has only these two names, and its study's encoding."""
+    stored: dict[str, Any] = {"dataset": dataset, "model": model}
+    if known := IMAGE_SETS.get(dataset):
+        return stored | {"input_shape": known.shape, "classes": len(known.classes)}
+    if dataset.partition(":")[0] == "synthetic":
+        return stored | {"input_shape": [synthetic.FEATURES], "classes": synthetic.CLASSES}
+    if not (is_table(dataset) or dataset in ("text", "speech-commands", "images")):
+        raise SettingError(f"{folder} is from a release that did not keep the shape of {dataset}'s inputs. {RESUME}")
+    stored["encoding"] = encoding = _encoding_of_study(folder)
+    if is_table(dataset):
+        classes = len(encoding["label"].get("classes", ())) or REGRESSION
+        return stored | {"input_shape": [sum(map(width_of, encoding["columns"]))], "classes": classes}
+    if dataset == "text":
+        tokens = {"training": {"takes_tokens": True}, "classes": len(encoding["characters"])}
+        return stored | tokens | {"input_shape": [text.LENGTH]}
+    shape = [len(encoding["means"])] if dataset == "images" else _OLDER_SPEECH_SHAPE
+    return stored | {"input_shape": shape, "classes": len(encoding["classes"])}
+
+
+def _encoding_of_study(folder: Path) -> dict[str, Any]:
+    study = folder.resolve().parent
+    for place in (folder, study.parent if study.name == SUPERSEDED else study):
+        if (place / label.ENCODING_FILE).exists():
+            return read_json(place / label.ENCODING_FILE, label.FORMAT_VERSION)
+    raise SettingError(
+        f"{folder} needs {label.ENCODING_FILE}, which says how its data became inputs and classes. That was written "
+        "into the folder above, beside the report. Copy it into the run's folder."
+    )

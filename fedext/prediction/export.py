@@ -1,0 +1,59 @@
+"""A run's results in files that other programs read."""
+
+import csv
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord
+
+from fedext.core.errors import SettingError
+from fedext.runs.formats import as_text
+from fedext.store.files import replacing
+
+_SIGNED_NUMBER = re.compile(r"[-+][\d.,]*\d\.?([eE][-+]?\d+)?", re.ASCII)
+
+
+def write_predictions(columns: Mapping[str, Sequence[Any]], out: Path) -> None:
+    with _creating(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(as_text, columns))
+        writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+
+
+def _cell(value: Any) -> Any:
+    """The input's cells are copied as text, and -3.5 among them is no formula."""
+    return value if isinstance(value, str) and _SIGNED_NUMBER.fullmatch(value) else as_text(value)
+
+
+def export(folder: Path, arrays: ArrayRecord, out: Path) -> None:
+    from safetensors.torch import save_file
+
+    from fedext.clients.models import to_tensors
+
+    if out.suffix != ".safetensors":
+        raise SettingError(f"Name a file that ends in .safetensors, not {out}.")
+    with _creating(out) as scratch:
+        usual_mode = scratch.stat().st_mode
+        save_file(to_tensors(arrays), scratch, metadata={"format": "pt"})
+        scratch.chmod(usual_mode)  # safetensors lets only the owner read it
+
+
+def refuse_existing(out: Path) -> None:
+    if os.path.lexists(out):
+        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
+
+
+@contextmanager
+def _creating(out: Path) -> Iterator[Path]:
+    refuse_existing(out)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out) as scratch:
+            scratch.touch()  # safetensors would report a bad place as an error of its own
+            yield scratch
+    except OSError as error:
+        raise SettingError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
