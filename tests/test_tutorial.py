@@ -50,3 +50,6 @@ def test_a_table_becomes_a_report_and_then_a_deployment(tmp_path):
     rows = [len((tmp_path / f"{site}.csv").read_text().splitlines()) - 1 for site in ("east", "north", "west")]
     reported = {event["examples"] for event in read_events(tmp_path / "real") if event["kind"] == "arrival"}
     assert reported == {count - count // 5 for count in rows}
+    right = [row["prediction"] == row["diagnosis"] for row in read_csv(tmp_path / "answers.csv")]
+    assert len(right) == sum(rows)
+    assert sum(right) > 0.75 * len(right)

@@ -72,7 +72,10 @@ class Blueprint:
                 continue
             if {name: tuple(t.shape) for name, t in built.items()} == {n: tuple(a.shape) for n, a in arrays.items()}:
                 return sized
-        raise SettingError(f"{self.folder} is from a release that did not keep the size of its images. {RESUME}")
+        raise SettingError(
+            f"{self.folder} is from a release that did not keep the size of its images. {RESUME} "
+            "To predict, images of that size will also do."
+        )
 
     def build(self, arrays: ArrayRecord) -> torch.nn.Module:
         self._import_model()
