@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -68,6 +69,19 @@ class _Base:
     digest: str
     versions: dict[str, int]
 
+    @classmethod
+    def of(cls, source: nn.Module | Callable[[], nn.Module], device: torch.device) -> "_Base":
+        with seeded(_FIXED_SEED):
+            model = _built(source, shares_frozen_on=device)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise SettingError("Every weight of the model is frozen, so there is nothing to train.")
+        digest, travelling = _digest(_at_home(model)), list(_travelling(model))
+        versions = {name: p._version for name, p in model.to(device).named_parameters() if not p.requires_grad}
+        return cls(model, travelling, frozenset(model.state_dict().keys() - travelling), digest, versions)
+
+
+_BASES: WeakValueDictionary[tuple[Any, torch.device], _Base] = WeakValueDictionary()
+
 
 class SharedBase:
     """Builds one model for each process. A task's model shares its frozen weights, and those never travel."""
@@ -126,23 +140,19 @@ class SharedBase:
         for name, version in self._held.versions.items():
             if model.get_parameter(name)._version != version:
                 self._held = None
+                _BASES.clear()
                 raise SettingError(
                     f'Training changed {name!r}, which is frozen and would not travel. Use exchange="all".'
                 )
 
     def _base(self, device: torch.device) -> _Base:
+        # Builders that are frozen dataclasses can be compared, so all the clients of a study share one base.
+        is_value = getattr(getattr(self._source, "__dataclass_params__", None), "frozen", False)
         with _BUILDING:
-            if self._held is None:
-                with seeded(_FIXED_SEED):
-                    model = _built(self._source, shares_frozen_on=device)
-                if not any(parameter.requires_grad for parameter in model.parameters()):
-                    raise SettingError("Every weight of the model is frozen, so there is nothing to train.")
-                digest = _digest(_at_home(model))
-                versions = {name: p._version for name, p in model.to(device).named_parameters() if not p.requires_grad}
-                travelling = list(_travelling(model))
-                self._held = _Base(
-                    model, travelling, frozenset(model.state_dict().keys() - travelling), digest, versions
-                )
+            if self._held is None and is_value:
+                key = (self._source, device)
+                self._held = _BASES[key] = _BASES.get(key) or _Base.of(self._source, device)
+            self._held = self._held or _Base.of(self._source, device)
             return self._held
 
 

@@ -83,8 +83,9 @@ class LoaderBatches:
             or isinstance(loader.dataset, IterableDataset)
         ):
             return islice(loader, self._first, None)
-        same = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn", "pin_memory")}
-        return DataLoader(loader.dataset, batch_sampler=list(islice(loader.batch_sampler, self._first, None)), **same)
+        kept = ("collate_fn", "generator", "num_workers", "worker_init_fn", "pin_memory")
+        rest = islice(loader.batch_sampler, self._first, None)
+        return DataLoader(loader.dataset, batch_sampler=rest, **{name: getattr(loader, name) for name in kept})
 
     def _examples(self) -> Iterator[Batch]:
         for batch in self.repeated():

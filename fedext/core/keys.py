@@ -82,12 +82,15 @@ class Declared:
         The task only times the next one, so both meet the same conditions.
     is_host_time
         The client reads its own clock for it, so a virtual clock keeps the key back.
+    reports_work
+        A client that follows it says in its reply's `extra-examples` what that took.
     """
 
     withholds: Literal["all", "listed"] | None = None
     collects: str | None = None
     is_probe: bool = False
     is_host_time: bool = False
+    reports_work: bool = False
 
 
 DECLARED = {
@@ -95,6 +98,7 @@ DECLARED = {
     FROZEN_ARRAYS: Declared(withholds="listed"),
     STOP_SECONDS: Declared(is_host_time=True),
     SEND_GRADIENT: Declared(collects=GRADIENT),
+    MEASURE_START: Declared(reports_work=True),
 }
 _PROBES = [key for key, declared in DECLARED.items() if declared.is_probe]
 

@@ -287,7 +287,10 @@ class _Reader:
         if event["kind"] == "arrival" or "steps" in event:
             compute, steps, examples = (_if_positive(event.get(k)) for k in ("compute_seconds", "steps", "examples"))
             seconds = event["time"] - sent["time"] - event.get("queued", 0)
-            task = Finished(seconds, compute, steps or sent["steps"], examples, sent.get("costs", {}))
+            costs = sent.get("costs", {})
+            if "extra_examples" in event:
+                costs = costs | {keys.EXTRA_EXAMPLES: event["extra_examples"] + costs.get(keys.EXTRA_EXAMPLES, 0)}
+            task = Finished(seconds, compute, steps or sent["steps"], examples, costs)
             history.finished.setdefault(node, []).append(task)
             if not sent.get("note", {}).get("probe"):
                 history.failing.pop(node, None)

@@ -165,6 +165,7 @@ class Ledger(Resumable):
 
 def _measurements(task: Task, reply: Message, size: int, remarks: Mapping[str, float]) -> dict[str, Any]:
     numbers = {key: value for key, value in records.metrics_of(reply.content).items() if not isinstance(value, list)}
+    remarks = {**remarks, "extra_examples": numbers.get(keys.EXTRA_EXAMPLES, 0)}
     return {
         "steps": numbers.get(keys.LOCAL_STEPS, task.steps),
         "compute_seconds": numbers.get(keys.COMPUTE_SECONDS),

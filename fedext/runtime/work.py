@@ -12,6 +12,7 @@ from fedext.core.stored import Resumable
 from fedext.wire.flower import log
 
 PLACES = 2**32  # more than there are devices
+_REPORTING_WORK = [key for key, declared in keys.DECLARED.items() if declared.reports_work]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,15 +24,20 @@ class Work:
 class WorkMeter(Resumable):
     """Knows a task's size at dispatch, from its request or from the node's earlier replies."""
 
-    _saved = ("_last_reply",)
+    _saved = ("_last_reply", "_reported")
 
     def __init__(self, run_config: Mapping[str, Any]) -> None:
         self._run_config = keys.with_hyphens(run_config)
         self._last_reply: dict[int, tuple[tuple[Any, ...], Any, Any]] = {}  # node -> its terms, steps, examples
+        self._reported: dict[int, float] = {}  # node -> the extra examples that it last reported
         self._assumed: set[str] = set()
 
     def predict(self, node: int, config: Mapping[str, Any], needs_batch_size: bool) -> Work | None:
         """Return None if only the reply can tell."""
+        if any(map(config.get, _REPORTING_WORK)):
+            if node not in self._reported:
+                return None
+            config = {**config, keys.EXTRA_EXAMPLES: config.get(keys.EXTRA_EXAMPLES, 0) + self._reported[node]}
         steps = config.get(keys.LOCAL_STEPS)
         if steps is not None:
             checks.number(keys.LOCAL_STEPS, steps, at_least=0)
@@ -47,6 +53,8 @@ class WorkMeter(Resumable):
         return self._charge(steps, config, needs_batch_size)
 
     def learn(self, node: int, config: Mapping[str, Any], metrics: Mapping[str, Any]) -> None:
+        if metrics and any(map(config.get, _REPORTING_WORK)):
+            self._reported[node] = _count(metrics.get(keys.EXTRA_EXAMPLES)) or 0
         if keys.LOCAL_STEPS in config or not metrics:
             return
         steps, examples = (_count(metrics.get(key)) for key in (keys.LOCAL_STEPS, keys.NUM_EXAMPLES))
@@ -58,6 +66,8 @@ class WorkMeter(Resumable):
     def measure(self, node: int, config: Mapping[str, Any], metrics: Mapping[str, Any], needs_batch_size: bool) -> Work:
         """Return the work of a finished task. One whose reply says nothing of its size is one step."""
         self.learn(node, config, metrics)
+        if node not in self._reported:  # it failed, and is charged for its steps alone
+            config = {key: value for key, value in config.items() if key not in _REPORTING_WORK}
         return self.predict(node, config, needs_batch_size) or self._charge(1, config, needs_batch_size)
 
     def _charge(self, steps: float, config: Mapping[str, Any], needs_batch_size: bool) -> Work:

@@ -7,23 +7,27 @@ Each node adds (mu / 2) * |x - w|^2 to its loss, and a straggler's partial work 
     the loss rose:                 mu += mu_step
     it fell `patience` times:      mu -= mu_step, and no lower than 0
 
-Our own choices: the floor; a rise, a tie or a cut of mu restarts the count; the loss is the mean of what the nodes
-report from their training; and the server sizes a straggler's work from its measured speed.
+The loss is that of the model sent, which each node measures on its data before it trains. The loss during the steps
+will not do, since mu itself raises it. Our own choices: the floor; a rise, a tie or a cut of mu restarts the count;
+each node's loss is compared with its own last one; and the server sizes a straggler's work from its measured speed.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import cast
+from typing import TypeAlias, cast
 
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.core.events import Send, Update, Version
 from fedext.core.machine import Run
 from fedext.core.speed import Speed
+from fedext.core.stored import FORMERLY
 from fedext.strategies.synchronous import RoundState, RoundStrategy
 
 _FIRST_TASK_SHARE = 5
 _SPEED_NEW_WEIGHT = 0.5
+
+Reports: TypeAlias = Mapping[int, Mapping[str, float]]  # each node's metrics
 
 
 @dataclass
@@ -32,6 +36,8 @@ class AdaptiveFedProxState(RoundState):
     last_loss: float | None = None
     falls: int = 0
     speeds: dict[int, Speed] = field(default_factory=dict)
+    measures_start: bool = field(default=True, metadata={FORMERLY: False})
+    start_losses: dict[int, float] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -52,7 +58,7 @@ class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
         Give each node as many of the config's `local-steps` as it can do in this time, and at least one. A node
         of unknown speed gets a fifth of them. The round still waits for all, so no work is lost.
     loss_key
-        The metric in which clients report their training loss.
+        The metric that steers mu where clients do not follow `measure-start`. Naming another one switches that off.
     """
 
     mu: float = 0.0
@@ -71,7 +77,7 @@ class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
         checks.optional_positive("round_seconds", self.round_seconds)
 
     def initial_state(self, run: Run) -> AdaptiveFedProxState:
-        return AdaptiveFedProxState(float(self.mu))
+        return AdaptiveFedProxState(float(self.mu), measures_start=self.loss_key == keys.TRAIN_LOSS)
 
     def open_round(self, run: Run) -> Iterable[Send]:
         for node in run.draw(run.concurrency):
@@ -80,6 +86,7 @@ class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
                 steps=self._steps(run, node),
                 allow_fewer_steps=True,
                 instructions={keys.PROXIMAL_MU: self.state.mu},
+                config={keys.MEASURE_START: 1} if self.mu_step and self.state.measures_start else {},
                 reports=[self.loss_key] if self.mu_step else [],
             )
 
@@ -89,21 +96,32 @@ class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
             speeds[update.node] = Speed.of(update).after(speeds.get(update.node), _SPEED_NEW_WEIGHT)
 
     def close_round(self, run: Run) -> Version | None:
-        used = self.state.mu
-        reports = [cast(dict[str, float], receipt.metrics) for receipt in self.state.buffer.receipts]
+        state, used = self.state, self.state.mu
+        reports = {receipt.task.node: cast(dict[str, float], receipt.metrics) for receipt in state.buffer.receipts}
         if self.mu_step and reports:
-            examples = sum(metrics[self.weighted_by_key] for metrics in reports)
-            self._adapt(sum(metrics[self.weighted_by_key] * metrics[self.loss_key] for metrics in reports) / examples)
-        return self.state.step(run, self._optimizer, mu=used)
+            is_measured = state.measures_start and all(keys.START_LOSS in metrics for metrics in reports.values())
+            if (rise := self._rise_at_start(reports) if is_measured else self._rise_in_training(reports)) is not None:
+                self._adapt(rise)
+        return state.step(run, self._optimizer, mu=used)
 
-    def _adapt(self, loss: float) -> None:
+    def _rise_at_start(self, reports: Reports) -> float | None:
+        """Nodes differ more than rounds do, so the means of two samples of them would tell little."""
+        last = self.state.start_losses
+        rises = [m[self.weighted_by_key] * (m[keys.START_LOSS] - last[n]) for n, m in reports.items() if n in last]
+        last.update({node: metrics[keys.START_LOSS] for node, metrics in reports.items()})
+        return sum(rises) if rises else None
+
+    def _rise_in_training(self, reports: Reports) -> float | None:
+        examples = sum(metrics[self.weighted_by_key] for metrics in reports.values())
+        loss = sum(metrics[self.weighted_by_key] * metrics[self.loss_key] for metrics in reports.values()) / examples
+        last, self.state.last_loss = self.state.last_loss, loss
+        return None if last is None else loss - last
+
+    def _adapt(self, rise: float) -> None:
         state = self.state
-        last, state.last_loss = state.last_loss, loss
-        if last is None:
-            return
-        state.falls = state.falls + 1 if loss < last else 0
+        state.falls = state.falls + 1 if rise < 0 else 0
         # Rounded, so that three steps up and three down end at exactly 0.
-        if loss > last:
+        if rise > 0:
             state.mu = round(state.mu + self.mu_step, 12)
         elif state.falls == self.patience:
             state.mu, state.falls = max(0.0, round(state.mu - self.mu_step, 12)), 0

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, Tenso
 
 from fedext.clients import TorchClient
 from fedext.clients.batches import Batches
-from fedext.strategies import FedBuff, FedOpt
+from fedext.strategies import AdaptiveFedProx, FedBuff, FedOpt, TimelyFL
 from fedext.wire.flower import server_identity
 from tests.helpers import arrays_of, play
 
@@ -238,3 +238,23 @@ def test_a_requests_momentum_and_weight_decay_are_followed(config, weight, optio
 def test_a_setting_that_cannot_be_followed_is_refused(config, options, words):
     with pytest.raises(RuntimeError, match=words):
         _after_two_steps(config, **options)
+
+
+@pytest.mark.parametrize("method", ["int8", "topk:0.2"])
+@pytest.mark.parametrize("strategy", [AdaptiveFedProx, TimelyFL])
+def test_a_stack_measures_and_compresses_as_single_tasks_do(strategy, method):
+    def run(stack):
+        app = TorchClient(
+            lambda: nn.Sequential(nn.Linear(4, 9), nn.Tanh(), nn.Linear(9, 3)),
+            [blobs(24, i) for i in range(3)],
+            stack=stack,
+            device="cpu",
+        )
+        config = {"lr": 0.1, "local-steps": 2, "batch-size": 8}
+        return play(strategy(), [1, 2, 9], app, app.initial_arrays(), config, num_rounds=3, compression=method)
+
+    stacked, single = run(True), run(False)
+    assert stacked.of("arrival", "time", "bytes") == single.of("arrival", "time", "bytes")
+    assert max(single.of("arrival", "bytes")) < max(single.of("dispatch", "bytes")) / 2
+    for name, array in single.arrays.items():
+        np.testing.assert_allclose(stacked.arrays[name], array, atol=1e-3)

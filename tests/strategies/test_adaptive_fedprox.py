@@ -55,3 +55,30 @@ def test_a_client_may_stop_early():
 def test_a_time_for_the_round_needs_a_full_size():
     with pytest.raises(ValueError, match="local-steps"):
         play(AdaptiveFedProx(round_seconds=10), [1], config={}, num_rounds=1)
+
+
+def measuring(start_loss):
+    def train(call):
+        measured = {"start_loss": float(start_loss(call)), "extra_examples": 20, "train_loss": float(call.task)}
+        return call.reply(call.w + 1, proximal_mu=call.config["proximal-mu"], **measured)
+
+    return client(train)
+
+
+@pytest.mark.parametrize("concurrency", [4, 2])
+def test_mu_does_not_rise_while_the_global_loss_falls_whatever_the_sample_and_the_loss_in_training(concurrency):
+    app = measuring(lambda call: 100 * call.node - call.w[0])
+    played = play(AdaptiveFedProx(concurrency=concurrency), [1] * 4, app, num_rounds=12)
+    assert {note["mu"] for note in played.of("aggregate", "note")} == {0}
+
+
+def test_mu_follows_the_loss_of_the_model_sent():
+    played = play(AdaptiveFedProx(patience=1), [1], measuring(lambda c: [3, 4, 5, 1, 0][c.task]), num_rounds=5)
+    assert [note["mu"] for note in played.of("aggregate", "note")] == [0, 0, 0.1, 0.2, 0.1]
+
+
+def test_only_a_client_that_measures_is_charged_for_it():
+    config = {"local-steps": 3, "batch-size": 10}
+    for app, seconds in ((measuring(lambda _: 1), 3 + 20 / 10), (reporting(lambda _: 1), 3)):
+        played = play(AdaptiveFedProx(), [1], app, config=config, num_rounds=2)
+        assert played.of("aggregate", "time") == [seconds, 2 * seconds]

@@ -42,6 +42,12 @@ def test_float_targets_are_a_regression_and_the_function_gets_the_folder(returni
     assert torch.equal(data.train.tensors[1], 3 * data.train.tensors[0][:, :1])
 
 
+@pytest.mark.parametrize(("targets", "is_warned"), [(torch.arange(len(X)) % 3.0, True), (X[:, 0] + 0.5, False)])
+def test_classes_that_come_as_floats_are_named_as_a_cause(returning, caplog, targets, is_warned):
+    assert returning(lambda: TensorDataset(X, targets)).classes == REGRESSION
+    assert ("whole numbers 0 to 2, but as floats" in caplog.text) == is_warned
+
+
 @pytest.mark.parametrize(
     ("value", "message"),
     [
