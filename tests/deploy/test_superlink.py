@@ -132,11 +132,11 @@ def test_a_run_survives_a_node_and_then_the_server_losing_power(lab, start, tmp_
 EVERY_STRATEGY = """
 from flwr.app import ConfigRecord
 from flwr.serverapp import ServerApp
-from fedext.clients import DurableState
+from fedext.clients import DurableState, compression_mod
 from tests.helpers import client, record
 from tests.strategies.contenders import CONFIG, MODEL, STRATEGIES, evaluate, train
 
-client_app = client(train, evaluate, mods=[DurableState()])
+client_app = client(train, evaluate, mods=[DurableState(), compression_mod])
 server_app = ServerApp()
 
 @server_app.main()
@@ -144,7 +144,8 @@ def main(grid, context):
     for name in {names}:
         strategy = STRATEGIES[name](fraction_evaluate=float(name == "fedopt"))
         out = context.run_config["out"] + "/" + name
-        strategy.start(grid, record(MODEL), 2, train_config=ConfigRecord(CONFIG), out=out, resume=True)
+        options = dict(out=out, resume=True, compression="int8" if name == "fedasync" else None)
+        strategy.start(grid, record(MODEL), 2, train_config=ConfigRecord(CONFIG), **options)
 """
 PROJECT = """
 [project]
@@ -176,6 +177,8 @@ def test_every_strategy_runs_and_one_command_cleans_up_after_itself(start, tmp_p
         assert not [event for event in events if event["kind"] in ("failure", "reject")], name
         assert (np.load(tmp_path / "runs" / name / "model.npz")["w"] > 0).all()
     assert len(next(event for event in events if event["kind"] == "federated_evaluate")["by_node"]) == 2
+    # 11 weights in a byte each and 8 for each of their three arrays, and 34 bytes that stay exact.
+    assert {e["bytes"] for e in events_in(tmp_path / "runs" / "fedasync") if e["kind"] == "arrival"} == {11 + 24 + 34}
     assert wait_until(lambda: not children.keys() & living().keys(), 20)
 
 
