@@ -91,7 +91,7 @@ class TakingTurns:
 def play(strategy: EventStrategy[Any], model: ArrayRecord, clock: str, **settings: Any) -> None:
     settings = {"num_rounds": VERSIONS, "train_config": ConfigRecord({"local-steps": 1}), **settings}
     if clock == "real":
-        grid = TakingTurns()
+        grid: Any = TakingTurns()
         strategy.start(grid, model, on_event=grid.on_event, **settings)
     else:
         app = ClientApp()
@@ -106,7 +106,8 @@ def resident_bytes(field: str) -> int:
 def peak_per_weight(weights: int, shape: str, clock: str, strategy: str, **settings: Any) -> float:
     logging.getLogger("flwr").setLevel(logging.ERROR)
     before = resident_bytes("VmRSS")
-    gap = 0 if strategy == "fedbuff-2" else weights / 2e7  # a longer run still writes several checkpoints
+    gap = 0 if strategy == "fedbuff-2" else weights / 2e6  # the longer runs would take too long with one for each event
+    settings["num_rounds"] = VERSIONS if strategy.startswith("fedbuff") else 2 * VERSIONS  # to reach their worst case
     play(STRATEGIES[strategy](), model_of(weights, shape), clock, checkpoint_seconds=gap, **settings)
     return (resident_bytes("VmHWM") - before) / weights
 
