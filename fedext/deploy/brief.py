@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from fedext.core.errors import SettingError
+from fedext.experiment.options.names import is_pretrained
 from fedext.experiment.setup.recipe import Recipe
 
 CONFIG_KEY = "task"
@@ -39,6 +41,12 @@ class Brief:
         except (TypeError, ValueError):
             raise SettingError("The server's experiment is not understood. Install its version of fedext.") from None
         return brief
+
+    def on_device(self, node_config: Mapping[str, Any]) -> Self:
+        """A device may have a pretrained model in a folder of its own."""
+        if not (is_pretrained(self.model) and "model-dir" in node_config):
+            return self
+        return replace(self, model=f"hf:{Path(str(node_config['model-dir'])).expanduser().resolve()}")
 
     def recipe(self) -> Recipe:
         return Recipe(self.model, tuple(self.input_shape), self.classes, dict(self.training))

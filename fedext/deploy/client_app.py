@@ -6,7 +6,7 @@ import threading
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedext.clients.mods import CallNext, DurableState
+from fedext.clients.mods import CallNext, DurableState, compression_mod
 from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.node.data import load_node_data
 from fedext.wire import records
@@ -23,13 +23,13 @@ def _end_if_hung(message: Message, context: Context, call_next: CallNext) -> Mes
         timer.cancel()
 
 
-app = ClientApp(mods=[_end_if_hung, DurableState()])
+app = ClientApp(mods=[_end_if_hung, DurableState(), compression_mod])
 
 
 @app.train()
 @app.evaluate()
 def handle(message: Message, context: Context) -> Message:
-    brief = Brief.from_json(records.config_of(message.content)[CONFIG_KEY])
+    brief = Brief.from_json(records.config_of(message.content)[CONFIG_KEY]).on_device(context.node_config)
     train, test = load_node_data(brief, context.node_config)
     device = str(context.node_config.get("device", "auto"))
     for config in records.config_records(message.content).values():

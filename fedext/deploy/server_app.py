@@ -13,7 +13,6 @@ from fedext.core.errors import SettingError
 from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.server.supervisor import SETTING_ERROR
 from fedext.experiment.options.file import read_experiment
-from fedext.experiment.options.names import defaults_for
 from fedext.experiment.options.spec import CONDITIONS, Spec
 from fedext.experiment.setup import inputs
 from fedext.experiment.setup.candidates import Candidate, candidates
@@ -80,11 +79,12 @@ class Deployment(DataTrial):
         with live.following(self.spec, out) as on_event:
             candidate = earlier.as_begun(self._candidate, out)
             self.launch(candidate, self.rounds, self.max_seconds, out, True, on_event).start(grid)
+        self.hand_over(candidate, out)
 
 
 def _open_ended(spec: Spec, clients: int) -> Spec:
     """Without a limit, a run goes on for some tasks of each client, or until it meets its target."""
-    rounds = defaults_for(spec.dataset).rounds * clients
+    rounds = inputs.defaults_of(spec).rounds * clients
     return dataclasses.replace(spec, rounds=rounds, stop_at_target=inputs.can_stop_at_target(spec))
 
 

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -34,7 +34,7 @@ class Data:
 
     `owners` and `test_owners` number, from 0, the client that each example came from. `encoding` is what a device
     must know to read a file of its own in the same way, as JSON. `input_columns` names the inputs, where each is
-    a column of numbers that `encoding` does not list.
+    a column of numbers that `encoding` does not list. `tokens_per_word` is the test set's, if words are predicted.
     """
 
     train: Any
@@ -44,6 +44,7 @@ class Data:
     test_owners: Indices | None = None
     encoding: Mapping[str, Any] = field(default_factory=dict)
     input_columns: Sequence[str] = ()
+    tokens_per_word: float | None = None
 
     @classmethod
     def holding_out(cls, examples: Any, classes: int, owners: Indices | None = None) -> Self:
@@ -54,7 +55,8 @@ class Data:
 
     def for_tuning(self) -> Self:
         """Put a fifth of the training set in the test set's place, so that tuning never sees the latter."""
-        return dataclasses.replace(self.holding_out(self.train, self.classes, self.owners), encoding=self.encoding)
+        split = self.holding_out(self.train, self.classes, self.owners)
+        return dataclasses.replace(split, encoding=self.encoding, tokens_per_word=self.tokens_per_word)
 
     @cached_property
     def example(self) -> torch.Tensor:
@@ -92,6 +94,21 @@ def hold_out(size: int, owners: Indices | None = None) -> tuple[Indices, Indices
         whose = "" if owners is None else " of one client"
         raise SettingError(f"There are too few examples to hold out a fifth: it takes at least {HELD_OUT}{whose}.")
     return np.concatenate([group[len(group) // HELD_OUT :] for group in groups]), held
+
+
+def hold_out_each(size: int, owners: Indices | None, in_order: bool = False) -> tuple[Indices, Indices]:
+    """Split each owner's examples by themselves, so that a device with only those holds out the same ones.
+
+    Otherwise a deployment would train on the server's test set. With `in_order`, the last ones are held out.
+    """
+
+    @cache
+    def split_of(size: int) -> Sequence[Indices]:
+        return np.split(np.arange(size), [size - size // HELD_OUT]) if in_order or size < HELD_OUT else hold_out(size)
+
+    groups = [np.arange(size)] if owners is None else group_by(owners)
+    train, test = (np.concatenate([rows[split_of(len(rows))[part]] for rows in groups]) for part in (0, 1))
+    return train, test
 
 
 def group_by(numbers: Indices, groups: int = 0) -> list[Indices]:

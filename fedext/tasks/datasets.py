@@ -13,12 +13,14 @@ from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, targets_of
 from fedext.tasks.loaders.huggingface import from_hugging_face
 from fedext.tasks.loaders.images import images
+from fedext.tasks.loaders.leaf import leaf
 from fedext.tasks.loaders.speech import FEATURES, speech_commands
 from fedext.tasks.loaders.standard import cifar10, cifar100, digits, fashion_mnist, mnist
 from fedext.tasks.loaders.synthetic import synthetic
 from fedext.tasks.loaders.text import text
 from fedext.tasks.references import resolve
 from fedext.tasks.sharing import share_out
+from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 __all__ = ["DATASETS", "Data", "digits", "fashion_mnist", "load", "share_out"]
@@ -32,7 +34,10 @@ DATASETS: dict[str, Callable[[Path | None], Data]] = {
     "text": text,
     **{name: partial(speech_commands, features=features) for name, features in FEATURES.items()},
     "images": images,
+    "leaf": leaf,
 }
+# Those that a pretrained model can read, through its tokenizer.
+TEXTS: dict[str, Callable[[Path | None, Tokenizer], Data]] = {"text": text, "leaf": leaf}
 
 
 def load(name: str, folder: Path | None) -> Data:

@@ -181,6 +181,7 @@ def loss_of(name: str, classes: int) -> Callable[[torch.Tensor, torch.Tensor], t
 
 
 def squared_error(outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    outputs = getattr(outputs, "logits", outputs)
     return (outputs - targets.view_as(outputs)).square().mean()
 
 
@@ -221,7 +222,9 @@ def model_builder(name: str, shape: tuple[int, ...], classes: int, dtype: torch.
         others = ", ".join([*fitting, "module:function"])
         raise SettingError(f"--model {name} does not fit {task}{inputs} of shape {shape}. Choose from {others}.")
     if not (module and attribute):
-        raise SettingError(f"--model must be {', '.join(MODELS)}, torchvision:NAME or module:function, not {name!r}.")
+        raise SettingError(
+            f"--model must be {', '.join(MODELS)}, torchvision:NAME, hf:NAME or module:function, not {name!r}."
+        )
     if module == "torchvision":
         import torchvision
 

@@ -1,7 +1,6 @@
 """A user's CSV file as a data set, on the server and on a device. docs/tables.md gives the rules."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from fedext.core.errors import SettingError
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
 from fedext.tasks import table_columns as columns
-from fedext.tasks.data import HELD_OUT, REGRESSION, Data, Indices, group_by, hold_out, zeros
+from fedext.tasks.data import HELD_OUT, REGRESSION, Data, Indices, hold_out_each, zeros
 from fedext.tasks.table_columns import Description
 from fedext.wire.flower import log
 
@@ -35,14 +34,13 @@ def read_table_data(
     table = Table(path, [name for name in (label, client_column, *ignored_columns) if name])
     if label is None:
         raise SettingError(f"{path} needs --label COLUMN, the column to predict. {table.hint()}")
-    target = _column(table, label, "--label")
-    client = None if client_column is None else _column(table, client_column, "--client-column")
+    target = column_of(table, label, "--label")
+    client = None if client_column is None else column_of(table, client_column, "--client-column")
     left_out = {column for name in ignored_columns for column in _columns(table, name, "--ignore-column")}
     if target == client or target in left_out:
         other = "--client-column" if target == client else "--ignore-column"
         raise SettingError(f"--label and {other} both name {table.names[target]}. Change one of them.")
-    table.refuse_totals(only_last=_FOOTER_ROWS)
-    table.refuse_short_rows()
+    refuse_broken_rows(table)
     inputs = _input_columns(table, left_out | {target, client})
     required = [target] if client is None else [target, client]
     if pair := lookalikes(table.names[column] for column in (*required, *inputs)):
@@ -52,7 +50,7 @@ def read_table_data(
     if client is not None:
         clients, owners = columns.filled_categories(table, client)
         columns.warn_of_spellings(table, client, clients)
-    train, test = _split(table, owners)
+    train, test = split_rows(table, owners)
     described = [columns.describe_label(table, target, train)]
     described += [columns.describe_input(table, column, train) for column in inputs]
     for column, description in zip([target, *inputs], described, strict=True):
@@ -78,22 +76,30 @@ def read_device_table(path: Path, encoding: Mapping[str, Any]) -> tuple[TensorDa
     table = Table(path, [encoding["label"]["name"]])
     found: dict[int, Description] = {}
     for description in wanted:
-        column = _column(table, description["name"], "the server's table")
+        column = column_of(table, description["name"], "the server's table")
         if (first := found.setdefault(column, description)) is not description:
             both = f"{first['name']!r} or {description['name']!r}"
             raise table.error(None, f"{table.names[column]!r} may be the server's {both}. Name each exactly so.")
     target, *inputs = found
-    table.refuse_totals(only_last=_FOOTER_ROWS)
-    table.refuse_short_rows()
+    refuse_broken_rows(table)
     for column, description in found.items():
         columns.clear_codes(table, column, description.get("missing", ()), is_required=column == target)
-    if (client_column := encoding["client_column"]) and table.matches(client_column):
-        names, codes = columns.filled_categories(table, _column(table, client_column, "the server's table"))
+    refuse_several_clients(table, encoding["client_column"])
+    return _encode(table, inputs, target, encoding, split_rows(table, None))
+
+
+def refuse_broken_rows(table: Table) -> None:
+    table.refuse_totals(only_last=_FOOTER_ROWS)
+    table.refuse_short_rows()
+
+
+def refuse_several_clients(table: Table, client_column: str | None) -> None:
+    if client_column and table.matches(client_column):
+        names, codes = columns.filled_categories(table, column_of(table, client_column, "the server's table"))
         if len(names) > 1:
             row = int((codes != codes[0]).argmax())
             several = f"{client_column} names several clients, {names[codes[0]]!r} and here {names[codes[row]]!r}"
             raise table.error(row, f"{several}. A device's file must hold its own rows only.")
-    return _encode(table, inputs, target, encoding, _split(table, None))
 
 
 def _version_for(descriptions: Sequence[Description]) -> int:
@@ -107,7 +113,7 @@ def _clear_missing(table: Table, texts: Sequence[str], inputs: list[int], requir
     declared = []
     for text in texts:
         name, _, code = (part.strip() for part in text.rpartition("="))
-        scope = [_column(table, name, "--missing-value")] if name else list(codes)
+        scope = [column_of(table, name, "--missing-value")] if name else list(codes)
         declared.append((text, code, scope))
         for column in codes.keys() & scope:
             codes[column].append(code)
@@ -127,7 +133,7 @@ def _columns(table: Table, name: str, source: str) -> list[int]:
     return found
 
 
-def _column(table: Table, name: str, source: str) -> int:
+def column_of(table: Table, name: str, source: str) -> int:
     first, *others = _columns(table, name, source)
     if others:
         raise table.error(None, f"the column {name} appears twice. Rename one.")
@@ -140,7 +146,7 @@ def _input_columns(table: Table, taken: set[int | None]) -> list[int]:
         if column in taken:
             continue
         if name:
-            inputs.append(_column(table, name, "the header"))
+            inputs.append(column_of(table, name, "the header"))
         elif not _is_blank_or_row_numbers(table.cells(column)):
             raise table.error(None, f"column {column + 1} has values but no name. Name it, or add --ignore-column ''.")
     if not inputs:
@@ -155,18 +161,8 @@ def _is_blank_or_row_numbers(cells: list[str]) -> bool:
     return len(set(cells)) == len(cells) or columns.counts_rows(np.array(cells, float))
 
 
-def _split(table: Table, owners: Indices | None) -> tuple[Indices, Indices]:
-    """Split each client's rows by themselves, so that a device with only those rows holds out the same ones.
-
-    Otherwise a deployment would train on rows of the server's test set.
-    """
-
-    @cache
-    def split_of(size: int) -> tuple[Indices, Indices]:
-        return hold_out(size) if size >= HELD_OUT else (np.arange(size), np.arange(0))
-
-    groups = [np.arange(len(table))] if owners is None else group_by(owners)
-    train, test = (np.concatenate([rows[split_of(len(rows))[part]] for rows in groups]) for part in (0, 1))
+def split_rows(table: Table, owners: Indices | None) -> tuple[Indices, Indices]:
+    train, test = hold_out_each(len(table), owners)
     if not len(test):
         whose = "" if owners is None else " of one client"
         raise SettingError(f"{table.path} has too few rows to hold out a fifth: it takes at least {HELD_OUT}{whose}.")

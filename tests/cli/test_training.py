@@ -1,6 +1,7 @@
 """Momentum, weight decay, schedules and augmentation, against PyTorch's own."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from fedext.clients import TorchClient
 from fedext.experiment.options.values import schedule_of
 from fedext.experiment.setup.recipe import Augmented, Recipe
 from fedext.runs.history import read_history
+from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import linear
 
@@ -124,3 +126,50 @@ def test_perplexity_counts_each_token_that_is_not_padding():
 def test_epochs_are_refused_where_they_would_be_ignored(tmp_path, capsys, strategy):
     assert main(["run", "--strategy", strategy, "--local-epochs", "2", "--out", str(tmp_path)]) == 2
     assert "counts in steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "keywords"),
+    [
+        ("--optimizer adam --weight-decay 0.1", torch.optim.Adam, {"lr": 1e-3, "weight_decay": 0.1}),
+        ("--optimizer adamw --weight-decay 0.1 --lr 0.01", torch.optim.AdamW, {"lr": 0.01, "weight_decay": 0.1}),
+        ("--optimizer adamw --lr 0.1", torch.optim.AdamW, {"lr": 0.1, "weight_decay": 0}),
+        ("--clip-norm 0.05 --lr 1", torch.optim.SGD, {"lr": 1}),
+        ("--mixed-precision bfloat16 --lr 1", torch.optim.SGD, {"lr": 1}),
+    ],
+)
+@pytest.mark.usefixtures("no_page")
+def test_optimisers_clipping_and_mixed_precision_are_pytorchs(tmp_path, monkeypatch, options, kind, keywords):
+    # One example, so that no order of a sum can change a rounding.
+    inputs, targets = torch.linspace(-1, 1, 6)[None], torch.tensor([1])
+    same = TensorDataset(inputs.repeat(10, 1), targets.repeat(10))
+    monkeypatch.setattr(sys.modules[__name__], "same", lambda: same, raising=False)
+    options += f" --dataset {__name__}:same --clients 1 --model linear --batch-size 1 --local-steps 3 --rounds 2"
+    assert main(["run", *options.split(), "--strategy", "fedavg", "--out", str(tmp_path)]) == 0
+
+    torch.manual_seed(0)
+    model = linear((6,), 2)
+    for _ in range(2):
+        optimizer = kind(model.parameters(), **keywords)
+        for _ in range(3):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.bfloat16, enabled="bfloat16" in options):
+                loss = nn.functional.cross_entropy(model(inputs), targets)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05 if "clip" in options else math.inf)
+            optimizer.step()
+    with np.load(tmp_path / "fedavg-seed0" / "model.npz") as trained:
+        for name, expected in model.state_dict().items():
+            np.testing.assert_allclose(trained[name], expected, atol=1e-6)
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_list_of_compressions_makes_conditions_with_smaller_uploads(tmp_path, capsys):
+    (file := tmp_path / "e.toml").write_text('compression = ["none", "float16", "int8"]\nrounds = 1\nclients = 2')
+    assert main(["run", str(file), "--out", str(tmp_path / "out")]) == 0
+    weights = 64 * 64 + 64 + 64 * 10 + 10
+    for name, size in {"none": 4, "float16": 2, "int8": 1}.items():
+        events = read_events(tmp_path / "out" / f"compression={name}" / "fedbuff-seed0")
+        assert 0 <= next(event["bytes"] for event in events if event["kind"] == "arrival") - size * weights < 1500
+    assert main(["run", "--compression", "topk:2"]) == 2
+    assert "topk:0.01" in capsys.readouterr().err

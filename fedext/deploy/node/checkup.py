@@ -25,7 +25,7 @@ _AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
 _NEAR_LIMIT = 0.4
 _CONNECT_SECONDS = 10.0
 _OTHER_SERVER = "Use the bundle that was made with that server's, and the host name that it was made for."
-_NODE_KEYS = ("partition-id", "num-partitions", "device", "data", "data-dir", "code-dir", "state-dir")
+_NODE_KEYS = ("partition-id", "num-partitions", "device", "data", "data-dir", "code-dir", "model-dir", "state-dir")
 _NVIDIA_FILES = ("/dev/nvidiactl", "/etc/nv_tegra_release")
 
 
@@ -150,11 +150,13 @@ def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None)
     if needs is None:
         return Finding("data", Grade.WARNING, "It is checked against the server's experiment, once that is reached.")
     try:
-        brief = Brief.from_json(needs["task"])
+        brief = Brief.from_json(needs["task"]).on_device(node_config)
         recipe = brief.recipe()
         recipe.model_builder()  # before the data, which may take long
         train, test = load_node_data(brief, node_config)
-        recipe.client_app([train], [test], "cpu")
+        client = recipe.client_app([train], [test], "cpu")
+        if recipe.pretrained:  # which is downloaded now, and not in the time of a task
+            recipe.judge(client, "cpu").initial_arrays()
     except SettingError as error:
         return Finding("data", Grade.FAULT, str(error))
     source = node_config["data"]

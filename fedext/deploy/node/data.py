@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -17,8 +18,11 @@ from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
 from fedext.tasks import datasets
 from fedext.tasks.data import REGRESSION, refuse_too_large
+from fedext.tasks.loaders.leaf import leaf
 from fedext.tasks.references import resolve, search_in
 from fedext.tasks.table import read_device_table
+from fedext.tasks.text_table import read_device_texts
+from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 TrainAndTest: TypeAlias = tuple[Any, Any]
@@ -31,7 +35,9 @@ def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
         search_in(Path(str(node_config["code-dir"])))
     if source == OWN_PARTITION:
         return _own_partition(brief, node_config)
-    if (path := Path(source).expanduser()).is_dir():
+    if (path := Path(source).expanduser()).exists() and "text" in brief.encoding:
+        loaded = _read_texts(path, brief)
+    elif path.is_dir() or (path.is_file() and path.suffix.lower() == ".json" and brief.dataset == "leaf"):
         loaded = _read_folder(path, brief)
     elif path.is_file() and is_table(source):
         loaded = read_device_table(path, brief.encoding)
@@ -57,15 +63,33 @@ def _own_partition(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
             f"The experiment has {brief.clients} partitions, and this device's partition-id is {index}. Give it data "
             "of its own, or start a run with more --clients."
         )
-    data = load_data(Spec(dataset=brief.dataset, data_dir=None if folder is None else Path(folder), **brief.columns))
+    spec = Spec(dataset=brief.dataset, data_dir=None if folder is None else Path(folder), **brief.columns)
+    if text := brief.encoding.get("text"):
+        spec = replace(spec, model=brief.model, max_tokens=text["max_tokens"])
+    if (data := load_data(spec)).encoding.get("text") != text:
+        raise SettingError(f"This device's {brief.model} has another tokenizer than the server's. Use the same model.")
     train, test = datasets.share_out(data, brief.partition, brief.clients, brief.seed)
     return train[index], test[index]
+
+
+def _read_texts(path: Path, brief: Brief) -> TrainAndTest:
+    tokenizer = Tokenizer.of(brief.model, brief.encoding)
+    if brief.dataset == "leaf":
+        data = leaf(path, tokenizer, brief.encoding.get("label", {}).get("classes", ()))
+        if ("label" in data.encoding) != ("label" in brief.encoding):
+            raise SettingError(f"Only one of {path} and the server's data has labels. Give both the same kind of y.")
+    elif is_table(brief.dataset):
+        data = read_device_texts(path, brief.encoding, tokenizer)
+    else:
+        data = datasets.TEXTS[brief.dataset](path, tokenizer)
+    return data.train, data.test
 
 
 def _read_folder(path: Path, brief: Brief) -> TrainAndTest:
     if brief.dataset not in datasets.DATASETS or brief.dataset == "digits":
         raise SettingError(f"{path} is a folder, but {brief.dataset} is not read from one. Correct data in node.toml.")
-    data = datasets.load(brief.dataset, path)
+    classes = brief.encoding.get("classes", ())
+    data = leaf(path, classes=classes) if brief.dataset == "leaf" else datasets.load(brief.dataset, path)
     if not brief.encoding:
         return data.train, data.test
     train, test = (_recoded(part, data.encoding, brief.encoding, path) for part in (data.train, data.test))
@@ -77,13 +101,15 @@ def _recoded(
 ) -> TensorDataset:
     """Number and scale images, speech or text by the server's encoding, `wanted`, rather than by their `own`."""
     inputs, targets = examples.tensors
+    if ("characters" in own) != ("characters" in wanted):
+        raise SettingError(f"Only one of {source} and the server's data is text. Give this device the same kind.")
     if "characters" in wanted:
         tokens = _positions(own["characters"], wanted["characters"], "character", source)
         return TensorDataset(tokens[inputs], tokens[targets])
     if len(own["means"]) != len(wanted["means"]):
         raise SettingError(f"{source} has {len(own['means'])} channels, and the server's data {len(wanted['means'])}.")
-    # There is a mean for each channel of an image, or else for each band or coefficient of speech.
-    shape = (-1, 1, 1) if len(own["means"]) == inputs.shape[1] else (-1, 1)
+    # There is a mean for each channel or feature, or else for each band or coefficient of speech.
+    shape = (-1, *[1] * (inputs.ndim - 2)) if len(own["means"]) == inputs.shape[1] else (-1, 1)
     mean, sd, new_mean, new_sd = (
         torch.tensor(encoding[key]).view(shape) for encoding in (own, wanted) for key in ("means", "sds")
     )
@@ -153,5 +179,7 @@ def _refuse_misfit(dataset: Any, brief: Brief, source: str) -> None:
             f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {brief.input_shape}."
         )
     labels = dataset.tensors[1] if type(dataset) is TensorDataset else torch.as_tensor(label)
+    if brief.training.get("predicts_words"):
+        labels = labels.clamp(min=0)  # its padding
     if brief.classes != REGRESSION and (labels.min() < 0 or labels.max() >= brief.classes):
         raise SettingError(f"{source} has labels outside 0 to {brief.classes - 1}.")

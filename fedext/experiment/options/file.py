@@ -9,7 +9,7 @@ import tomli_w
 
 from fedext.core.checks import suggestion
 from fedext.core.errors import SettingError
-from fedext.experiment.options.names import FLEETS, STRATEGIES, is_table, strategy_name
+from fedext.experiment.options.names import FLEETS, STRATEGIES, is_table, located, strategy_name
 from fedext.experiment.options.spec import OPTIONS, Option, Spec
 from fedext.experiment.options.values import is_reference
 from fedext.store.files import read_toml, replacing
@@ -49,7 +49,7 @@ def _document(spec: Spec) -> dict[str, Any]:
 
     def written(option: Option, value: Any) -> Any:
         if not _is_path(option, value):
-            return value
+            return located(value, Path()) if option.name == "model" else value
         return str(table_path(value, spec.data_dir) if option.name == "dataset" else Path(value).resolve())
 
     document: dict[str, Any] = {}
@@ -107,7 +107,7 @@ def _parsed(option: Option, value: Any, own_names: Mapping[str, Any]) -> list[An
 def _found(option: Option, value: Any, file: Path, data_dir: Path | None) -> Any:
     """Take a path from the file's folder, unless it names a table that the data's folder holds."""
     if not _is_path(option, value):
-        return value
+        return located(value, file.parent) if option.name == "model" else value
     path = Path(value).expanduser()
     if option.name == "dataset" and data_dir is not None:  # to which a relative path will be joined
         return str(path if (data_dir / path).exists() else (file.parent / path).absolute())

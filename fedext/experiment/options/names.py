@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Final
 
 from fedext.experiment.options.values import is_reference, name_among, positive
@@ -26,8 +27,10 @@ STRATEGIES: dict[str, tuple[str, dict[str, Any]]] = {
 DEMO_STRATEGIES = ("fedavg", "fedavgm", "fedadm", "asypfl", "fedasync", "fedbuff", "timelyfl", "compass")
 APP_STRATEGIES = ("fedavg", "fedavgm", "fedasync", "fedbuff")  # these ask nothing of a client
 FLEETS = ("phones", "silos", "equal")
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}  # in torch.optim
 STACKING = {"auto": None, "on": True, "off": False}
-METRICS = ("accuracy", "loss", "perplexity", "personal-accuracy", "personal-loss")
+WORD_PERPLEXITY = "word-perplexity"
+METRICS = ("accuracy", "loss", "perplexity", WORD_PERPLEXITY, "personal-accuracy", "personal-loss")
 NO_TARGET: Final = "none"
 
 
@@ -59,6 +62,7 @@ DEFAULTS = {
     "text": Defaults("lstm", lr=1.0),
     "speech-commands": Defaults("keyword", 100, 20),
     "images": Defaults(),
+    "leaf": Defaults(),
 }
 
 
@@ -68,6 +72,21 @@ def defaults_for(dataset: str) -> Defaults:
 
 def is_table(dataset: str) -> bool:
     return dataset.lower().endswith((".csv", ".tsv", ".txt"))
+
+
+def is_pretrained(model: object) -> bool:
+    return isinstance(model, str) and model.startswith("hf:")
+
+
+def optimizer_of(model: object, given: str | None) -> str:
+    return given or ("adamw" if is_pretrained(model) else "sgd")
+
+
+def located(model: Any, folder: Path) -> Any:
+    """Make the path absolute if a pretrained model is a folder in this one. Leave any other model as it is."""
+    if is_pretrained(model) and (path := folder / Path(model.removeprefix("hf:")).expanduser()).is_dir():
+        return f"hf:{path.resolve()}"
+    return model
 
 
 def is_same(one: str, other: str) -> bool:
@@ -84,6 +103,8 @@ def strategy_name(text: str, own_names: Collection[str] = ()) -> str:
 def dataset_name(text: str) -> str:
     if ":" in text or is_table(text):
         return text
+    if text.lower().endswith(".json"):
+        raise ValueError(f"LEAF's JSON is read with --dataset leaf --data-dir {text}.")
     return name_among(DEFAULTS, ", FILE.csv, hf:NAME or module:function")(text)
 
 

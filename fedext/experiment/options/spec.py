@@ -14,7 +14,17 @@ from typing import Any, Literal
 
 from fedext.core.checks import MAX_DEVICES
 from fedext.experiment.options import names
-from fedext.experiment.options.values import SCHEDULES, name_among, number, positive, reference, schedule, switch, whole
+from fedext.experiment.options.values import (
+    SCHEDULES,
+    compression_method,
+    name_among,
+    number,
+    positive,
+    reference,
+    schedule,
+    switch,
+    whole,
+)
 
 MAX_DEFAULT_CONCURRENCY, LOCAL_NODES = 20, 3
 
@@ -70,6 +80,7 @@ def _listed(choices: Any) -> str:
 
 
 _task = partial(_declare, "task", with_app=False)
+_lora = partial(_task, lists="condition", on_client=True)
 _fleet = partial(_declare, "fleet", lists="condition")
 _trace = partial(_fleet, Path, "FILE", in_digest=False, deployed=False)
 _training = partial(_declare, "training", lists="tuned", with_app=False)
@@ -99,14 +110,24 @@ class Spec:
     missing_values: tuple[str, ...] = _task(
         str, "CODE", "of a table: a code for a missing value, alone or as `COLUMN=CODE`", default=(),
         flag="missing-value")
+    text_column: str | None = _task(
+        str, "COLUMN", "of a table: the [text](fine-tuning.md#text) to predict `--label` from, or else its next words")
+    max_tokens: int | None = _task(whole(4, 2**20), "N", "of a text that a pretrained model reads at once", "128")
     partition: str | None = _task(
         str, "SPLIT", "a [split](data.md#splits): `iid`, `dirichlet:ALPHA`, `shards:K`, `unequal:SIGMA`, `natural` or "
         "`flwr:Name(...)`", "`natural` where the data has owners; else `dirichlet:0.5`, or without classes `iid`",
         lists="condition")
     model: str | None = _task(
         str, "NAME", "a [model](data.md#models): `linear`, `svm`, `mlp`, `cnn`, `fedavg-cnn`, `fedopt-cnn`, "
-        "`resnet20`, `resnet18-gn`, `vgg11`, `lstm`, `keyword`, `torchvision:NAME` or `module:function`", _BY_DATA,
-        lists="condition")
+        "`resnet20`, `resnet18-gn`, `vgg11`, `lstm`, `keyword`, `torchvision:NAME`, [`hf:NAME`](fine-tuning.md) or "
+        "`module:function`", _BY_DATA, lists="condition")
+    lora_rank: int | None = _lora(
+        whole(1, 4096), "R", "train and send only [LoRA adapters](fine-tuning.md#lora) of this rank, and a new head",
+        "all weights train")
+    lora_alpha: float | None = _lora(positive, "A", "scales the adapters by A / R", "twice the rank")
+    lora_targets: tuple[str, ...] = _lora(
+        str, "LAYER", "the name of the layers that get adapters", "PEFT's choice, or else all linear layers",
+        default=(), flag="lora-target", lists=None)
     client: str | None = _task(
         reference, "CLASS", "`module:Class`, [in the place of TorchClient](experiment-files.md#code-of-your-own)",
         on_client=True)
@@ -130,18 +151,29 @@ class Spec:
     local_steps: int | None = _training(whole(1), "N", "steps in a task", _BY_DATA)
     local_epochs: float | None = _training(positive, "N", "in the place of `--local-steps`")
     batch_size: int | None = _training(whole(1), "N", "examples in a step", _BY_DATA)
-    lr: float | None = _training(positive, "RATE", "the clients' SGD rate", _BY_DATA)
+    optimizer: str | None = _training(
+        name_among(names.OPTIMIZERS), "NAME", f"the clients': {_listed(names.OPTIMIZERS)}. It starts afresh in each "
+        "task", "`sgd`; for a pretrained model, `adamw`", on_client=True)
+    lr: float | None = _training(positive, "RATE", "the clients' learning rate", "suits the data and the optimiser")
     lr_schedule: str | None = _training(schedule, "FORM", f"[by version](cli.md#rate-schedules): {SCHEDULES}")
     momentum: float | None = _training(
         number("a number of at least 0 and below 1", lambda value: 0 <= value < 1), "M",
         "of the clients' SGD. It starts afresh in each task", "0", on_client=True, neutral=0)
     weight_decay: float | None = _training(
-        number("a number of at least 0", lambda value: value >= 0), "D", "of the clients' SGD", "0", on_client=True,
-        neutral=0)
+        number("a number of at least 0", lambda value: value >= 0), "D", "of the clients' optimiser", "0",
+        on_client=True, neutral=0)
+    clip_norm: float | None = _training(
+        positive, "NORM", "the longest gradient in a client's step", "no limit", on_client=True)
+    mixed_precision: str | None = _training(
+        name_among(("none", "bfloat16", "float16")), "TYPE", "`bfloat16` or `float16`, in which the clients compute. "
+        "The weights keep their own type", "`none`", on_client=True, neutral="none")
     augment: str | None = _training(
         name_among(("none", "crop", "flip", "crop-flip")), "HOW", "`crop` shifts an image by up to an eighth of its "
         "side, `flip` mirrors it, and `crop-flip` does both. Such clients are not stacked", "`none`", on_client=True,
         neutral="none")
+    compression: str | None = _training(
+        compression_method, "HOW", "of the uploads: `float16`, `int8`, or `topk:SHARE` for the largest changes alone",
+        "`none`", lists="condition", with_app=True)
 
     max_seconds: float | None = _length(
         positive, "S", "each run's time, simulated or real",
@@ -151,7 +183,8 @@ class Spec:
     timeout: float | None = _length(positive, "S", "after which a task counts as failed", "none; on real devices, 3600")
     metric: str | None = _length(
         str, "NAME", f"{_listed(names.METRICS)}, or any that an app reports. A personal one scores each client's own "
-        "model, or else the shared one, on its own test data", "the first that fits; `perplexity` for text")
+        "model, or else the shared one, on its own test data",
+        "the first that fits; for text, `perplexity` or `word-perplexity`")
     better: str | None = _length(
         name_among(("lower", "higher")), "WAY", "whether `lower` or `higher` values of an app's metric are better",
         "what its name tells, if it does", in_digest=False)

@@ -64,6 +64,14 @@ def number(allowed: str, fits: Callable[[float], bool]) -> Callable[[str], float
 positive = number("a number above 0", lambda value: value > 0)
 
 
+def compression_method(text: str) -> str:
+    from fedext.wire.compression import parse  # it loads NumPy, which --help can do without
+
+    if text.lower() != "none":
+        parse(text.lower())
+    return text.lower()
+
+
 def schedule(text: str) -> str:
     schedule_of(text)
     return text.lower()

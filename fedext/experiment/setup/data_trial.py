@@ -3,17 +3,20 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord, RecordDict
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedext.clients.torch_client import pick_device
 from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL
-from fedext.experiment.options.names import STACKING, defaults_for, is_table
+from fedext.experiment.options.names import STACKING, WORD_PERPLEXITY, is_table
 from fedext.experiment.options.spec import MAX_DEFAULT_CONCURRENCY, Spec
 from fedext.experiment.setup import inputs
 from fedext.experiment.setup.candidates import Candidate
@@ -22,17 +25,21 @@ from fedext.experiment.setup.recipe import Recipe
 from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
 from fedext.fleet import Fleet
 from fedext.runs.label import Label
+from fedext.runtime.settings import EvaluateFn
+from fedext.store.folder import MODEL_FILE, writing_to
 from fedext.strategies import AsyPFL, FedCompass
 from fedext.tasks.data import Data
 from fedext.tasks.sharing import share_out
 from fedext.wire import records
 from fedext.wire.flower import log
 
+_LARGEST_EXPONENT = 700.0  # of a float64
+
 
 class DataTrial(Trial):
     def __init__(self, spec: Spec, data: Data, seed: int, is_deployed: bool = False) -> None:
         super().__init__(spec := inputs.completed(spec, data), seed)
-        self._data, self._defaults = data, defaults_for(spec.dataset)
+        self._data, self._defaults = data, inputs.defaults_of(spec)
         self.target, self.encoding = inputs.target_of(spec), data.encoding
         self.usual_evaluations = self._defaults.evaluations
         # Before the fleet where possible: too many clients for the data are refused here, and take long to make.
@@ -47,6 +54,7 @@ class DataTrial(Trial):
             **({"data-digest": data.digest} if inputs.is_users_own(spec) else {}),
             "partition": spec.partition,
             "model": spec.model,
+            **({"lora-rank": spec.lora_rank} if spec.lora_rank else {}),
             **self.describe_devices(),
         }
         everyone = [candidate for own in self.candidates.values() for candidate in own]
@@ -59,6 +67,8 @@ class DataTrial(Trial):
         clients = list(map(self._client, recipes.values()))
         judge = self.recipe(everyone[0]).judge(clients[0], spec.device)
         self._evaluate_fn, self._initial_arrays = judge.evaluate_fn(data.test), judge.initial_arrays(seed)
+        if data.tokens_per_word:
+            self._evaluate_fn = partial(_with_word_perplexity, self._evaluate_fn, data.tokens_per_word)
         if not (spec.max_seconds or spec.rounds):
             self.max_seconds = self._usual_seconds(everyone)
 
@@ -74,6 +84,11 @@ class DataTrial(Trial):
             "target": self.target if self.spec.stop_at_target else None,
         }
         return self._client(recipe), {name: value for name, value in task.items() if value} | recipe.training, settings
+
+    def hand_over(self, candidate: Candidate, out: Path) -> None:
+        if pretrained := self.recipe(candidate).pretrained:
+            with np.load(out / MODEL_FILE) as arrays, writing_to(out):
+                pretrained.save({name: torch.from_numpy(arrays[name]) for name in arrays}, out / pretrained.folder_name)
 
     def recipe(self, candidate: Candidate) -> Recipe:
         return Recipe.of(candidate.applied_to(self.spec), self._data)
@@ -91,7 +106,7 @@ class DataTrial(Trial):
         return recipe.client_app(self._train, self._test, self.spec.device, STACKING[self.spec.stack])
 
     def _train_config(self, candidate: Candidate) -> dict[str, float]:
-        spec, defaults = candidate.applied_to(self.spec), self._defaults
+        defaults = inputs.defaults_of(spec := candidate.applied_to(self.spec))
         by_steps = {keys.LOCAL_STEPS: spec.local_steps or defaults.local_steps}
         return {
             **({keys.LOCAL_EPOCHS: spec.local_epochs} if spec.local_epochs else by_steps),
@@ -128,6 +143,13 @@ def trials_on(data: Data, spec: Spec) -> tuple[list[DataTrial], list[DataTrial]]
     tuning = replace(first.spec, stop_at_target=inputs.can_stop_at_target(first.spec), resume=False)
     validation = data.for_tuning()
     return trials, [DataTrial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds]
+
+
+def _with_word_perplexity(evaluate: EvaluateFn, tokens_per_word: float, version: int, arrays: ArrayRecord) -> Any:
+    """The same surprise in all, shared among the words and not among the tokens."""
+    scores: Any = evaluate(version, arrays)
+    scores[WORD_PERPLEXITY] = math.exp(min(math.log(scores["perplexity"]) * tokens_per_word, _LARGEST_EXPONENT))
+    return scores
 
 
 def _setting_of(spec: Spec, fleet: Fleet, is_deployed: bool) -> Setting:

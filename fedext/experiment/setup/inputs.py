@@ -1,6 +1,7 @@
 """Loads an experiment's data, and fills in the settings that follow from it."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,29 +10,87 @@ import torch
 from fedext.core import checks
 from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL, Target, is_accuracy, lower_is_better
-from fedext.experiment.options.names import DEFAULTS, METRICS, NO_TARGET, defaults_for, is_table
-from fedext.experiment.options.spec import OPTIONS, Spec
+from fedext.experiment.options.names import (
+    DEFAULTS,
+    METRICS,
+    NO_TARGET,
+    WORD_PERPLEXITY,
+    Defaults,
+    defaults_for,
+    is_pretrained,
+    is_table,
+    located,
+    optimizer_of,
+)
+from fedext.experiment.options.spec import Spec
 from fedext.tasks import datasets
 from fedext.tasks.data import REGRESSION, Data
 from fedext.tasks.table import read_table_data
+from fedext.tasks.text_table import read_text_table
+from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 _CLIENTS, _FEW_TESTS = 10, 100
-COLUMNS = ("label", "client_column", "ignored_columns", "missing_values")
+COLUMNS = ("label", "client_column", "ignored_columns", "missing_values", "text_column")
+# A task and an evaluation take the host a thousand times as long as with a small model, so there are fewer.
+_PRETRAINED = Defaults(batch_size=8, rounds=5, evaluations=10)
+_ADAM_RATE, _FINE_TUNING_RATE = 1e-3, 5e-5
 
 
 def load_data(spec: Spec) -> Data:
+    _refuse_idle_options(spec)
+    path = (spec.data_dir or Path()) / spec.dataset
+    if is_pretrained(spec.model):
+        tokenizer = Tokenizer(located(spec.model, Path()), spec.max_tokens)
+        if spec.text_column is not None:
+            return read_text_table(path, spec.text_column, spec.label, spec.client_column, tokenizer)
+        return datasets.TEXTS[spec.dataset](spec.data_dir, tokenizer)
+    if is_table(spec.dataset):
+        return read_table_data(path, spec.label, spec.client_column, spec.ignored_columns, spec.missing_values)
+    return datasets.load(spec.dataset, spec.data_dir)
+
+
+def source_of(spec: Spec) -> tuple[str, str | None]:
+    """Conditions with the same source share their data. A pretrained model has tokens of its own."""
+    return spec.dataset, spec.model if is_pretrained(spec.model) else None
+
+
+def _refuse_idle_options(spec: Spec) -> None:
+    given = {option.name: option.flag for option in spec.given()}
+
+    def refuse(fields: Sequence[str], reason: str) -> None:
+        for field in filter(given.__contains__, fields):
+            raise SettingError(f"--{given[field]} {reason}.")
+
     if not is_table(spec.dataset):
-        for field in (field for field in COLUMNS if getattr(spec, field)):
-            raise SettingError(f"--{OPTIONS[field].flag} is for a table: add --dataset FILE.csv.")
-        return datasets.load(spec.dataset, spec.data_dir)
-    return read_table_data((spec.data_dir or Path()) / spec.dataset, *(getattr(spec, field) for field in COLUMNS))
+        refuse(COLUMNS, "is for a table: add --dataset FILE.csv")
+    if not is_pretrained(spec.model):
+        needs = "needs a pretrained model, such as --model hf:distilbert/distilgpt2"
+        refuse(("text_column", "max_tokens", "lora_rank", "lora_alpha", "lora_targets"), needs)
+    elif spec.text_column is None and spec.dataset not in datasets.TEXTS:
+        raise SettingError(
+            f"--model {spec.model} reads text: give --dataset FILE.csv with --text-column, leaf or text."
+        )
+    if not spec.lora_rank:
+        refuse(("lora_alpha", "lora_targets"), "is for LoRA: add --lora-rank, such as 8")
+    if spec.text_column is not None:
+        refuse(("ignored_columns", "missing_values"), "has no use beside --text-column, the one input. Leave it out")
+
+
+def defaults_of(spec: Spec) -> Defaults:
+    """Return what suits the data, the model and the optimiser."""
+    is_shakespeare = (spec.dataset, spec.model) == ("leaf", "lstm")
+    usual = _PRETRAINED if is_pretrained(spec.model) else defaults_for("text" if is_shakespeare else spec.dataset)
+    if optimizer_of(spec.model, spec.optimizer) == "sgd":
+        return usual
+    trains_pretrained_weights = is_pretrained(spec.model) and not spec.lora_rank
+    return dataclasses.replace(usual, lr=_FINE_TUNING_RATE if trains_pretrained_weights else _ADAM_RATE)
 
 
 def is_users_own(spec: Spec) -> bool:
     """Say whether the data may change between runs, under the same name."""
     kind = spec.dataset.partition(":")[0]
-    return kind not in DEFAULTS or kind in ("text", "speech-commands", "images")
+    return kind not in DEFAULTS or kind in ("text", "speech-commands", "images", "leaf")
 
 
 def warn_of_few_tests(spec: Spec, data: Data) -> None:
@@ -43,15 +102,12 @@ def completed(spec: Spec, data: Data) -> Spec:
     """Return the spec with a model, a partition and a metric."""
     by_shape = "lstm" if _is_sequence(data) else "cnn" if len(data.input_shape) == 3 else "mlp"
     partition = "natural" if data.owners is not None else "iid" if data.labels is None else "dirichlet:0.5"
-    offered = [
-        metric
-        for metric in METRICS
-        if not (data.classes == REGRESSION and is_accuracy(metric)) and (metric != "perplexity" or _is_sequence(data))
-    ]
-    usual = "perplexity" if _is_sequence(data) else offered[0]
+    fits = {"perplexity": _is_sequence(data), WORD_PERPLEXITY: data.tokens_per_word is not None}
+    offered = [name for name in METRICS if fits.get(name, not (data.classes == REGRESSION and is_accuracy(name)))]
+    usual = next((name for name in reversed(fits) if fits[name]), offered[0])
     return dataclasses.replace(
         spec,
-        model=spec.model or defaults_for(spec.dataset).model or by_shape,
+        model=located(spec.model, Path()) or defaults_for(spec.dataset).model or by_shape,
         partition=spec.partition or partition,
         metric=checks.one_of("--metric, for this data,", spec.metric or usual, offered),
     )

@@ -11,12 +11,16 @@ from torch.utils.data import Dataset
 
 from fedext.clients.torch_client import NodeData, TorchClient
 from fedext.core.errors import FedextError, SettingError
+from fedext.experiment.options.names import OPTIMIZERS, is_pretrained, optimizer_of
 from fedext.experiment.options.spec import Spec
 from fedext.tasks import references
 from fedext.tasks.data import Data
 from fedext.tasks.models import loss_of, model_builder
+from fedext.tasks.pretrained import Pretrained
+from fedext.tasks.tokens import collate
 
 _CROP_MARGIN = 8  # an eighth of the side: the 4 pixels that are usual for CIFAR
+_NOT_OPTIONS = ("takes_tokens", "parts", "padding", "predicts_words")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Recipe:
     """`training` holds the options that the clients follow, where they depart from TorchClient with plain SGD.
 
     Beside those, `takes_tokens` says that inputs are integers, and `parts` names a strategy's own, as module:Class.
+    Of a pretrained model, `padding` is the token that fills a batch, and `predicts_words` says that there is no label.
     """
 
     model: str
@@ -34,15 +39,28 @@ class Recipe:
     @classmethod
     def of(cls, spec: Spec, data: Data) -> Self:
         training = {one.name: value for one, value in spec.given().items() if one.on_client and value != one.neutral}
-        tokens = {} if data.example.is_floating_point() else {"takes_tokens": True}
+        training = {name: list(value) if isinstance(value, tuple) else value for name, value in training.items()}
+        tokens: dict[str, Any] = {} if data.example.is_floating_point() else {"takes_tokens": True}
+        if "text" in data.encoding:
+            tokens |= {"padding": data.encoding["text"]["padding"], "predicts_words": "label" not in data.encoding}
         return cls(str(spec.model), data.input_shape, data.classes, training | tokens)
 
     @property
     def options(self) -> Spec:
         """Raise a TypeError if one is from a later release."""
-        return Spec(**{name: value for name, value in self.training.items() if name not in ("takes_tokens", "parts")})
+        return Spec(**{name: value for name, value in self.training.items() if name not in _NOT_OPTIONS})
+
+    @property
+    def pretrained(self) -> Pretrained | None:
+        if not is_pretrained(self.model):
+            return None
+        options, labels = self.options, None if self.training["predicts_words"] else self.classes
+        lora = options.lora_rank, options.lora_alpha, tuple(options.lora_targets)
+        return Pretrained(self.model, labels, self.training["padding"], *lora)
 
     def model_builder(self) -> Callable[[], torch.nn.Module]:
+        if self.pretrained:
+            return self.pretrained
         kind = torch.long if self.training.get("takes_tokens") else torch.float32
         return model_builder(self.model, self.input_shape, self.classes, kind)
 
@@ -56,8 +74,11 @@ class Recipe:
         arguments: dict[str, Any] = {"test_data": test, "device": device} | ({} if stack is None else {"stack": stack})
         if loss := loss_of(self.model, self.classes):
             arguments["loss"] = loss
-        if sgd := {name: self.training[name] for name in ("momentum", "weight_decay") if name in self.training}:
-            arguments["optimizer"] = partial(torch.optim.SGD, **sgd)
+        if optimizer := self._optimizer():
+            arguments["optimizer"] = optimizer
+        if self.pretrained:
+            arguments |= {"exchange": "trainable", "collate": partial(collate, padding=self.pretrained.padding)}
+        arguments |= {name: self.training[name] for name in ("clip_norm", "mixed_precision") if name in self.training}
         if parts := self.training.get("parts"):
             arguments["parts"] = [references.load("the client part", part) for part in parts]
         if options.client is None:
@@ -71,6 +92,14 @@ class Recipe:
         plain = replace(self, training=self.training | {"client": None}).client_app([], [], device)
         assert isinstance(plain, TorchClient)
         return plain
+
+    def _optimizer(self) -> Callable[..., torch.optim.Optimizer] | None:
+        given = {name: self.training[name] for name in ("momentum", "weight_decay") if name in self.training}
+        if (name := optimizer_of(self.model, self.options.optimizer)) == "sgd":
+            return partial(torch.optim.SGD, **given) if given else None
+        if "momentum" in given:
+            raise SettingError(f"--momentum is for SGD, and {name} has its own. Leave it out, or add --optimizer sgd.")
+        return partial(getattr(torch.optim, OPTIMIZERS[name]), **{"weight_decay": 0.0} | given)
 
     def _transform(self, augment: str) -> Any:
         from torchvision.transforms import v2

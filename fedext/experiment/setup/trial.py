@@ -63,6 +63,7 @@ class Trial(ABC):
     def __init__(self, spec: Spec, seed: int) -> None:
         self.spec, self.seed, self.rounds, self.max_seconds = spec, seed, spec.rounds, spec.max_seconds
         self.candidates = {name: candidates(spec, name) for name in spec.strategies}
+        self.compression = None if spec.compression == "none" else spec.compression
         self.target: Target | None = None
         self.encoding: Mapping[str, Any] = {}
         self.sites: Sequence[str] = ()
@@ -85,6 +86,9 @@ class Trial(ABC):
         """Bring the label of a finished run up to date, whether it was made just now or is kept."""
         label.write(out, self.label(candidate))
 
+    def hand_over(self, candidate: Candidate, out: Path) -> None:  # noqa: B027
+        """Write a finished run's model for other programs. Unlike `conclude`, this is never done on a worker."""
+
     def launch(
         self,
         candidate: Candidate,
@@ -99,6 +103,7 @@ class Trial(ABC):
             **{"timeout": self.spec.timeout, **self._cadence(rounds, seconds), **own},
             num_rounds=rounds,
             max_seconds=seconds,
+            compression=self.compression,
             out=out,
             resume=resume,
             on_event=label.writing(out, self.label(candidate), on_event),
@@ -128,7 +133,8 @@ class Trial(ABC):
 
     def describe_devices(self) -> dict[str, Any]:
         traces = {name: path.name for name in ("availability", "bandwidth") if (path := getattr(self.spec, name))}
-        return {"fleet": self.spec.fleet, **traces, "clients": len(self.fleet)}
+        compression = {"compression": self.compression} if self.compression else {}
+        return {"fleet": self.spec.fleet, **traces, "clients": len(self.fleet), **compression}
 
     def _cadence(self, rounds: int | None, seconds: float | None) -> dict[str, Any]:
         every, gap, most = self.spec.evaluate_every, 0.0, self.spec.evaluations or self.usual_evaluations

@@ -47,11 +47,13 @@ def prepare(spec: Spec) -> dict[str, "Comparison"]:
         return {name: Comparison(one, [AppTrial(one, app, seed) for seed in one.seeds]) for name, one in specs.items()}
     from fedext.experiment.setup import data_trial, inputs  # they load PyTorch, which an app may not have
 
-    by_dataset = {one.dataset: one for one in specs.values()}
-    data = {dataset: inputs.load_data(one) for dataset, one in by_dataset.items()}
-    comparisons = {name: Comparison(one, *data_trial.trials_on(data[one.dataset], one)) for name, one in specs.items()}
-    for dataset, one in by_dataset.items():
-        inputs.warn_of_few_tests(one, data[dataset])
+    by_source = {inputs.source_of(one): one for one in specs.values()}
+    data = {source: inputs.load_data(one) for source, one in by_source.items()}
+    comparisons = {
+        name: Comparison(one, *data_trial.trials_on(data[inputs.source_of(one)], one)) for name, one in specs.items()
+    }
+    for source, one in by_source.items():
+        inputs.warn_of_few_tests(one, data[source])
     return comparisons
 
 
@@ -127,6 +129,8 @@ class Comparison:
             plans = [Plan(position, earlier.as_begun(one, folder), rounds, seconds, folder) for one, folder in folders]
             done = [earlier.seconds_if_done(trial, plan) if trial.spec.resume else None for plan in plans]
             made = yield [plan for plan, length in zip(plans, done, strict=True) if length is None]
+            for one, folder in folders:
+                trial.hand_over(one, folder)
             if rounds and (length := next(iter(made or done), None)):
                 rounds, seconds = None, length
 

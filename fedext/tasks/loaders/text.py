@@ -1,7 +1,8 @@
-"""Next-character prediction on text files, each of which is one owner's."""
+"""Text files, each of which is one owner's, from which to predict the next character or the next word."""
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,39 +10,55 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import Data, refuse_too_large
+from fedext.tasks.data import HELD_OUT, Data, Indices, refuse_too_large
 from fedext.tasks.loaders.folders import existing, files_under, read_text
+from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 LENGTH = 80  # as in McMahan et al. (arXiv 1602.05629)
 _WINDOW = LENGTH + 1  # the last input needs a target too
 
 
-def text(folder: Path | None) -> Data:
-    """Cut each file into windows that share no character. The last fifth of them is for testing."""
+def text(folder: Path | None, tokenizer: Tokenizer | None = None) -> Data:
+    """Cut each file into windows that share no character, or for a tokenizer into lines. The last fifth is to test."""
     if folder is not None and folder.is_file():
         paths = [folder]
     elif not (paths := files_under(existing(folder, "text", ".txt files"), [".txt"])):
         raise SettingError(f"{folder} has no .txt files. Point --data-dir at a folder with one for each client.")
     refuse_too_large(2 * sum(path.stat().st_size for path in paths), folder)  # a token takes 8 bytes
+    if tokenizer:
+        lines = [np.array([*filter(None, map(str.strip, read_text(path).split("\n")))], object) for path in paths]
+        if all(len(own) < HELD_OUT for own in lines):
+            raise SettingError(f"{folder} has too little text: one file must have {HELD_OUT} lines or more.")
+        parts, owners = _last_fifths(lines)
+        return tokenizer.data([part.tolist() for part in parts], None, owners, {})
     windows = [_windows(path) for path in paths]
     if short := [path for path, own in zip(paths, windows, strict=True) if not len(own)]:
         log.warning("Left out %d files with under %d characters, such as %s.", len(short), _WINDOW, short[0])
     windows = [own for own in windows if len(own)]
-    if all(len(own) < 5 for own in windows):
-        raise SettingError(f"{folder} has too little text: one file must have {5 * _WINDOW} characters or more.")
+    if all(len(own) < HELD_OUT for own in windows):
+        raise SettingError(f"{folder} has too little text: one file must have {HELD_OUT * _WINDOW} characters or more.")
+    return from_windows(*_last_fifths(windows), folder)
+
+
+def from_windows(parts: list[NDArray[np.uint32]], owners: list[Indices], source: object) -> Data:
+    """Each row of code points is one example. Of each pair, the first is for training."""
     is_used = np.zeros(sys.maxunicode + 1, bool)
-    for own in windows:
-        is_used[own] = True
+    for part in parts:
+        is_used[part] = True
     characters, token_of = "".join(map(chr, np.flatnonzero(is_used))), np.cumsum(is_used, dtype=np.int64) - 1
     if len(characters) < 2:
-        raise SettingError(f"{folder} has only the character {characters!r}, so there is nothing to predict.")
-    sets, owners = [], []
-    for pieces in zip(*(np.split(own, [len(own) - len(own) // 5]) for own in windows), strict=True):
-        tokens = torch.from_numpy(token_of[np.concatenate(pieces)])
-        sets.append(TensorDataset(tokens[:, :-1], tokens[:, 1:]))
-        owners.append(np.repeat(np.arange(len(pieces)), [len(piece) for piece in pieces]))
-    return Data(sets[0], sets[1], len(characters), owners[0], owners[1], {"characters": characters})
+        raise SettingError(f"{source} has only the character {characters!r}, so there is nothing to predict.")
+    tokens = (torch.from_numpy(token_of[part]) for part in parts)
+    train, test = (TensorDataset(own[:, :-1], own[:, 1:]) for own in tokens)
+    return Data(train, test, len(characters), owners[0], owners[1], {"characters": characters})
+
+
+def _last_fifths(by_owner: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[Indices]]:
+    """Return what is kept and what is held out, and the owners of both."""
+    parts = list(zip(*(np.split(own, [len(own) - len(own) // HELD_OUT]) for own in by_owner), strict=True))
+    owners: list[Indices] = [np.repeat(np.arange(len(part)), [*map(len, part)]) for part in parts]
+    return [np.concatenate(part) for part in parts], owners
 
 
 def _windows(path: Path) -> NDArray[np.uint32]:
