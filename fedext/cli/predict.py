@@ -5,18 +5,16 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from fedext.cli.options import Commands, add_command
+from fedext.cli.options import Commands, Parser, add_command
 from fedext.runs.formats import printable
 
 if TYPE_CHECKING:
     from fedext.prediction.run import Run
 
-_RUN = "a run's folder, finished or not, or an --out that holds one run"
-
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "predict", "apply a run's model to new rows, images, sounds or texts", predict)
-    parser.add_argument("run", type=Path, metavar="RUN", help=_RUN)
+    _add_run(parser)
     parser.add_argument("input", type=Path, metavar="INPUT", help="a file or a folder with the kind of data of the run")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", required=True, help="a new file for the predictions")
     parser.add_argument(
@@ -28,8 +26,21 @@ def register(commands: Commands) -> None:
     parser.add_argument("--device", default="cpu", metavar="NAME", help="cpu, cuda, cuda:N or auto (default: cpu)")
 
     parser = add_command(commands, "export", "write a run's weights in the safetensors format", export)
-    parser.add_argument("run", type=Path, metavar="RUN", help=_RUN)
-    parser.add_argument("--out", type=Path, metavar="FILE.safetensors", required=True, help="a new file")
+    _add_run(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="PATH",
+        required=True,
+        help="a new .safetensors file, or for a pretrained model a new folder",
+    )
+
+
+def _add_run(parser: Parser) -> None:
+    parser.add_argument(
+        "run", type=Path, metavar="RUN", help="a run's folder, finished or not, or an --out with one run"
+    )
+    parser.add_argument("--model-dir", type=Path, metavar="FOLDER", help="the run's pretrained model, if it has moved")
 
 
 def predict(arguments: argparse.Namespace) -> None:
@@ -58,7 +69,7 @@ def _open(arguments: argparse.Namespace) -> "Run":
     from fedext.runs.history import read_history
     from fedext.store.folder import EVENTS_FILE
 
-    run = load_run(arguments.run)
+    run = load_run(arguments.run, model_dir=arguments.model_dir)
     refuse_existing(arguments.out)
     if run.arrays and (run.folder / EVENTS_FILE).exists() and not read_history(run.folder).is_complete:
         print(f"{run.folder} has not finished, so this is the latest model that it saved.", file=sys.stderr)

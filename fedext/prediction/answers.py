@@ -9,11 +9,12 @@ from flwr.app import ArrayRecord
 from fedext.clients.torch_client import pick_device
 from fedext.core.errors import RunError, SettingError
 from fedext.prediction import files, rows, texts
-from fedext.prediction.blueprint import Blueprint, read_blueprint
+from fedext.prediction.blueprint import Blueprint
 from fedext.prediction.examples import BATCH, Columns, Examples, Shown
 from fedext.tasks.data import REGRESSION
 from fedext.tasks.loaders.published import IMAGE_SETS
 from fedext.tasks.loaders.speech import FEATURES
+from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 _MOST_CLASSES, _RANKS = 1000, 5
@@ -21,10 +22,12 @@ _DIGITS = 7  # those of a float32
 
 
 @torch.no_grad()
-def predict(folder: Path, arrays: ArrayRecord, source: Path, fill_unknown: bool, device: str) -> Columns:
+def predict(blueprint: Blueprint, arrays: ArrayRecord, source: Path, fill_unknown: bool, device: str) -> Columns:
     if not source.exists():
         raise SettingError(f"{source} does not exist. Name the file or the folder with the examples to predict.")
-    blueprint, place = read_blueprint(folder), pick_device(device)
+    place = pick_device(device)
+    if "text" in blueprint.encoding:
+        return _of_pretrained(blueprint, arrays, source, place)
     if blueprint.lacks_size:
         blueprint = files.sized_by(source, blueprint, arrays)
     examples = _read(source, blueprint, fill_unknown)
@@ -41,6 +44,21 @@ def predict(folder: Path, arrays: ArrayRecord, source: Path, fill_unknown: bool,
     return _beside(examples.shown, answers)
 
 
+def _of_pretrained(blueprint: Blueprint, arrays: ArrayRecord, source: Path, place: torch.device) -> Columns:
+    given, shown = texts.read_texts(source, blueprint)
+    given = [text.strip() for text in given]  # as in training, for a space at the end would begin a word
+    tokenizer, model = Tokenizer.of(blueprint.recipe.model, blueprint.encoding), blueprint.build(arrays).to(place)
+    model.register_forward_pre_hook(
+        lambda _, unnamed, named: (unnamed, {name: tensor.to(place) for name, tensor in named.items()}),
+        with_kwargs=True,
+    )
+    if "label" in blueprint.encoding:
+        return _beside(shown, _answers(tokenizer.scores(model, given), blueprint))
+    words, chances = zip(*(tokenizer.next_word(model, text) for text in given), strict=True)
+    _refuse_diverged(torch.tensor(chances)[:, None], blueprint)
+    return _beside(shown, {"prediction": list(words), "probability": [round(one, _DIGITS) for one in chances]})
+
+
 def _read(source: Path, blueprint: Blueprint, fill_unknown: bool) -> Examples:
     dataset, suffix = blueprint.dataset, "" if source.is_dir() else source.suffix.lower()
     if "columns" in blueprint.encoding:
@@ -49,12 +67,15 @@ def _read(source: Path, blueprint: Blueprint, fill_unknown: bool) -> Examples:
         return texts.read_characters(source, blueprint, fill_unknown)
     if suffix in (".npy", ".npz"):
         return files.read_array(source, blueprint)
+    if suffix == ".json" and dataset == "leaf":
+        return files.read_leaf(source, blueprint)
     if dataset in FEATURES:
         return files.read_sounds(source, blueprint)
     if suffix in (".csv", ".tsv", ".txt") and not blueprint.recipe.training.get("takes_tokens"):
         inputs, shown = rows.read_numbers(source, blueprint)
         return Examples(files.scaled(inputs, blueprint).split(BATCH), shown)
-    if dataset in ("images", *IMAGE_SETS) or (dataset.startswith("hf:") and not blueprint.input_columns):
+    may_be_images = dataset.partition(":")[0] in ("images", "leaf", "hf", *IMAGE_SETS) and not blueprint.input_columns
+    if may_be_images and len(blueprint.recipe.input_shape) == 3:
         return files.read_images(source, blueprint)
     raise SettingError(
         f"A model of {dataset} takes inputs of shape {list(blueprint.recipe.input_shape)}, and {source} is no table or "
@@ -66,10 +87,7 @@ def _answers(outputs: torch.Tensor, blueprint: Blueprint) -> Columns:
     if outputs.ndim > 2 and "characters" not in blueprint.encoding:
         raise SettingError("The model answers at each position of its input. Call it through load_run(...).model().")
     scores = (outputs[:, :, -1] if outputs.ndim > 2 else outputs)[:, : blueprint.recipe.classes].cpu().double()
-    if scores.isnan().any() or not scores.max(1).values.isfinite().all():
-        raise RunError(
-            f"The model of {blueprint.folder} gives no finite answer. Its training has diverged, or an input is huge."
-        )
+    _refuse_diverged(scores, blueprint)
     if blueprint.recipe.classes == REGRESSION:
         label = blueprint.encoding.get("label", {"mean": 0, "scale": 1})
         values = scores[:, 0] * label["scale"] + label["mean"]
@@ -85,6 +103,13 @@ def _answers(outputs: torch.Tensor, blueprint: Blueprint) -> Columns:
         answers[f"prediction{ending}"] = [names[one] for one in classes.tolist()]
         answers[f"probability{ending}"] = probabilities.gather(1, classes[:, None])[:, 0].tolist()
     return answers
+
+
+def _refuse_diverged(scores: torch.Tensor, blueprint: Blueprint) -> None:
+    if not scores.max(1).values.isfinite().all():
+        raise RunError(
+            f"The model of {blueprint.folder} gives no finite answer. Its training has diverged, or an input is huge."
+        )
 
 
 def _probabilities(scores: torch.Tensor, blueprint: Blueprint) -> torch.Tensor:

@@ -4,14 +4,16 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from flwr.app import ArrayRecord
 
 from fedext.clients.models import to_tensors
+from fedext.clients.torch_client import TorchClient
+from fedext.core import keys
 from fedext.core.errors import SettingError, cause_in
-from fedext.experiment.options.names import is_table
+from fedext.experiment.options.names import is_pretrained, is_table
 from fedext.experiment.setup.recipe import Recipe
 from fedext.runs import label
 from fedext.runs.history import SUPERSEDED
@@ -24,9 +26,11 @@ from fedext.tasks.loaders.published import IMAGE_SETS
 from fedext.tasks.models import MODELS
 from fedext.tasks.table_columns import width_of
 from fedext.wire.flower import log
+from fedext.wire.packing import FirstArrays
 
 RESUME = "Repeat the run's command with --resume, which adds that and trains no further."
 _OWN_MODEL = "Load its weights into your own model, from load_run(...).arrays or 'fedext export'."
+_MODEL_DIR = "Give a folder with the same model as --model-dir, or in Python as model_dir."
 _OLDER_SPEECH_SHAPE = (1, 40, 98)
 
 
@@ -78,6 +82,9 @@ class Blueprint:
         )
 
     def build(self, arrays: ArrayRecord) -> torch.nn.Module:
+        if pretrained := self.recipe.pretrained:
+            self.check_base()
+            return pretrained.with_weights(to_tensors(arrays))
         self._import_model()
         with torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
             model = self.recipe.model_builder()()
@@ -90,9 +97,19 @@ class Blueprint:
             ) from None
         return model.eval()
 
+    def check_base(self) -> None:
+        """On other frozen weights, adapters would give wrong answers and no error."""
+        trained_on = _train_config(self.folder).get(keys.FROZEN_DIGEST)
+        if trained_on and not self.recipe.options.client:  # a user's client may freeze other weights
+            client = TorchClient(self.recipe.model_builder(), [], exchange="trainable", device="cpu")
+            if cast(FirstArrays, client.initial_arrays()).config[keys.FROZEN_DIGEST] != trained_on:
+                raise SettingError(
+                    f"{self.recipe.model} has other weights than those on which {self.folder} was trained. {_MODEL_DIR}"
+                )
+
     def _import_model(self) -> None:
         module, is_reference, _ = self.recipe.model.partition(":")
-        if not is_reference or module in ("torchvision", "hf"):
+        if not is_reference or module == "torchvision":
             return
         try:
             references.resolve(self.recipe.model)
@@ -105,7 +122,7 @@ class Blueprint:
             log.warning("%s has changed since the run, so the model may not be the one that was trained.", module)
 
 
-def read_blueprint(folder: Path) -> Blueprint:
+def read_blueprint(folder: Path, model_dir: Path | None) -> Blueprint:
     if not (path := folder / label.LABEL_FILE).exists():
         raise SettingError(
             f"{folder} has no {label.LABEL_FILE} to name its model, as when a run was started from Python. {_OWN_MODEL}"
@@ -115,19 +132,35 @@ def read_blueprint(folder: Path) -> Blueprint:
         if "dataset" not in own.task:
             raise SettingError(f"{folder} is a run of an app, whose own code builds the model. {_OWN_MODEL}")
         stored = own.recipe or _brief(folder) or _worked_out(folder, own.task["dataset"], own.task["model"])
-        recipe = Recipe(stored["model"], tuple(stored["input_shape"]), stored["classes"], stored.get("training", {}))
+        model = _located(stored["model"], model_dir)
+        recipe = Recipe(model, tuple(stored["input_shape"]), stored["classes"], stored.get("training", {}))
+        _ = recipe.pretrained
         encoding = stored.get("encoding", {})
         if (known := IMAGE_SETS.get(stored["dataset"])) is not None:
             encoding = vars(known)
         return Blueprint(folder, stored["dataset"], recipe, encoding, stored.get("input_columns", ()), own.code)
     except (KeyError, TypeError) as error:
-        raise SettingError(f"{path}, or the {label.ENCODING_FILE} of its run, is damaged: {error!r}.") from None
+        raise SettingError(
+            f"{path}, or the {label.ENCODING_FILE} of its run, is damaged or from a newer fedext: {error!r}."
+        ) from None
+
+
+def _located(model: str, model_dir: Path | None) -> str:
+    if model_dir and not is_pretrained(model):
+        raise SettingError(f"--model-dir is for a pretrained model, and this run has {model}. Leave it out.")
+    source = model_dir.expanduser().resolve() if model_dir else Path(model.removeprefix("hf:"))
+    if is_pretrained(model) and source.is_absolute() and not source.is_dir():
+        raise SettingError(f"The pretrained model should be in {source}, which is no folder. {_MODEL_DIR}")
+    return f"hf:{source}" if model_dir else model
+
+
+def _train_config(folder: Path) -> dict[str, Any]:
+    return dict(read_json(folder / RUN_FILE, FORMAT_VERSION)["settings"].get("train_config") or {})
 
 
 def _brief(folder: Path) -> dict[str, Any]:
     """Return what the devices of a deployment were told, which has the keys of a label's recipe."""
-    config = read_json(folder / RUN_FILE, FORMAT_VERSION)["settings"].get("train_config") or {}
-    return dict(json.loads(config.get("task", "{}")))
+    return dict(json.loads(_train_config(folder).get("task", "{}")))
 
 
 def _worked_out(folder: Path, dataset: str, model: str) -> dict[str, Any]:

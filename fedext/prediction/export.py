@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from flwr.app import ArrayRecord
+from safetensors.torch import save_file
 
+from fedext.clients.models import to_tensors
 from fedext.core.errors import SettingError
+from fedext.prediction.blueprint import Blueprint
 from fedext.runs.formats import as_text
 from fedext.store.files import replacing
 
@@ -18,7 +21,11 @@ _SIGNED_NUMBER = re.compile(r"[-+][\d.,]*\d\.?([eE][-+]?\d+)?", re.ASCII)
 
 
 def write_predictions(columns: Mapping[str, Sequence[Any]], out: Path) -> None:
-    with _creating(out) as scratch, scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+    with (
+        _room_for(out),
+        replacing(out) as scratch,
+        scratch.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         writer = csv.writer(file)
         writer.writerow(map(as_text, columns))
         writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
@@ -29,17 +36,19 @@ def _cell(value: Any) -> Any:
     return value if isinstance(value, str) and _SIGNED_NUMBER.fullmatch(value) else as_text(value)
 
 
-def export(folder: Path, arrays: ArrayRecord, out: Path) -> None:
-    from safetensors.torch import save_file
-
-    from fedext.clients.models import to_tensors
-
-    if out.suffix != ".safetensors":
-        raise SettingError(f"Name a file that ends in .safetensors, not {out}.")
-    with _creating(out) as scratch:
+def write_weights(arrays: ArrayRecord, out: Path) -> None:
+    with _room_for(out), replacing(out) as scratch:
+        scratch.touch()  # safetensors would report a bad place as an error of its own
         usual_mode = scratch.stat().st_mode
         save_file(to_tensors(arrays), scratch, metadata={"format": "pt"})
         scratch.chmod(usual_mode)  # safetensors lets only the owner read it
+
+
+def write_pretrained(blueprint: Blueprint, arrays: ArrayRecord, out: Path) -> None:
+    assert blueprint.recipe.pretrained
+    blueprint.check_base()
+    with _room_for(out):
+        blueprint.recipe.pretrained.save(to_tensors(arrays), out)
 
 
 def refuse_existing(out: Path) -> None:
@@ -48,12 +57,10 @@ def refuse_existing(out: Path) -> None:
 
 
 @contextmanager
-def _creating(out: Path) -> Iterator[Path]:
+def _room_for(out: Path) -> Iterator[None]:
     refuse_existing(out)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(out) as scratch:
-            scratch.touch()  # safetensors would report a bad place as an error of its own
-            yield scratch
+        yield
     except OSError as error:
         raise SettingError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None

@@ -1,5 +1,6 @@
 """New images, sounds and arrays, encoded as the training data was."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from flwr.app import ArrayRecord
 from fedext.core.errors import SettingError
 from fedext.prediction.blueprint import RESUME, Blueprint
 from fedext.prediction.examples import BATCH, Examples
-from fedext.tasks.loaders import images, speech
+from fedext.tasks.loaders import images, leaf, speech
 from fedext.tasks.loaders.folders import files_under
 from fedext.wire.flower import log
 
@@ -61,6 +62,13 @@ def sized_by(source: Path, blueprint: Blueprint, arrays: ArrayRecord) -> Bluepri
     text = "%s is from a release that did not keep the size of its images, and %d by %d is assumed. %s"
     log.warning(text, blueprint.folder, width, height, RESUME)
     return sized
+
+
+def read_leaf(path: Path, blueprint: Blueprint) -> Examples:
+    users, inputs = leaf.numbers_in(path)
+    if inputs.shape[1:] != (shape := blueprint.recipe.input_shape):
+        raise SettingError(f"Each x of {path} has {inputs[0].numel()} numbers, and the model takes {math.prod(shape)}.")
+    return Examples(scaled(inputs, blueprint).split(BATCH), [("row", list(range(1, len(users) + 1))), ("user", users)])
 
 
 def read_array(path: Path, blueprint: Blueprint) -> Examples:

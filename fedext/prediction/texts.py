@@ -1,4 +1,4 @@
-"""New texts: the lines of a file, the files of a folder, or a column of a table."""
+"""New texts: the lines of a file, the files of a folder, a column of a table, or the x of LEAF's JSON."""
 
 from pathlib import Path
 
@@ -9,21 +9,25 @@ from fedext.prediction.blueprint import Blueprint
 from fedext.prediction.examples import FILL, Examples, Shown, columns_of
 from fedext.prediction.files import listed, names_of
 from fedext.prediction.rows import open_table
+from fedext.tasks.loaders import leaf
 from fedext.tasks.loaders.folders import read_text
+from fedext.tasks.text_table import texts_of
 
 
 def read_texts(source: Path, blueprint: Blueprint) -> tuple[list[str], Shown]:
     """Return them, and the columns that tell them apart."""
-    if source.suffix.lower() in (".csv", ".tsv") and not source.is_dir():
-        table, (column,) = open_table(source, ["text"], blueprint)
-        if not all(texts := table.cells(column)):
-            raise table.error(texts.index(""), f"{table.names[column]} is empty. Fill it in, or remove the row.")
-        return texts, columns_of(table)
+    suffix = "" if source.is_dir() else source.suffix.lower()
+    if suffix in (".csv", ".tsv") or (suffix == ".txt" and blueprint.dataset.lower().endswith(".txt")):
+        table, (column,) = open_table(source, [blueprint.encoding.get("text", {}).get("column") or "text"], blueprint)
+        return texts_of(table, column), columns_of(table)
+    if suffix == ".json":
+        users, texts = leaf.texts_in(source)
+        return texts, [("user", users), ("text", texts)]
     paths = listed(source, [".txt"], "text in .txt or .csv files")
     if source.is_dir():
         texts = [read_text(path).removesuffix("\n") for path in paths]
-        if not all(texts):
-            raise SettingError(f"{paths[texts.index('')]} is empty. Remove it.")
+        for path in (path for path, text in zip(paths, texts, strict=True) if not text.strip()):
+            raise SettingError(f"{path} is empty. Remove it.")
         return texts, [("file", names_of(paths, source))]
     if not (texts := [line for line in read_text(source).split("\n") if line.strip()]):
         raise SettingError(f"{source} is empty. Write one text on each line.")

@@ -13,6 +13,7 @@ from fedext.tasks.datasets import load
 from fedext.tasks.loaders.speech import FEATURES
 from tests.prediction.by_hand import RUN, assert_linear, predict, refusal, train
 from tests.tasks.files import write_cifar, write_images, write_speech
+from tests.tasks.tiny import save_leaf
 
 
 def pixels(paths):
@@ -109,3 +110,15 @@ def test_the_data_of_a_function_comes_as_numbers(capsys):
     assert_linear(predict("rows.csv"), inputs, range(10))
     assert "takes inputs of shape [60]" in refusal(capsys, write_images(Path("new")))
     assert load_run("out").predict("rows.csv")["row"] == [1, 2, 3]
+
+
+def test_leafs_numbers_come_as_json_or_as_images(capsys):
+    known = np.random.default_rng(0).integers(0, 256, (12, 784))
+    for name, part in (("train", known[:10]), ("test", known[10:])):
+        save_leaf(Path(name, "all.json"), ann=((part / 255).tolist(), [3, 7] * (len(part) // 2)))
+    train("--dataset leaf --data-dir . --model linear --partition iid")
+    inputs = (known[10:] - known[:10].mean()) / known[:10].std()
+    assert_linear(predict("test/all.json"), inputs, [3, 7])
+    Image.fromarray(np.uint8(known[10].reshape(28, 28))).save("one.png")
+    assert_linear(predict("one.png"), inputs[:1], [3, 7])
+    assert "has 2 numbers" in refusal(capsys, save_leaf(Path("new/short.json"), ann=([[1, 2]], [3])))

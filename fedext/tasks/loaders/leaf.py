@@ -51,6 +51,26 @@ def leaf(folder: Path | None, tokenizer: Tokenizer | None = None, classes: Seque
     return replace(data, encoding={**data.encoding, "clients": sorted({user for user, _, _ in parts[0]})})
 
 
+def texts_in(path: Path) -> tuple[list[str], list[str]]:
+    """Return the user and the x of each example to predict."""
+    examples = _some_examples(path)
+    texts = [_text(example, path) for example in examples]
+    if not all(texts):
+        raise SettingError(f"{path}: an x of {examples[texts.index('')][0]!r} is empty. Remove it.")
+    return [user for user, _, _ in examples], texts
+
+
+def numbers_in(path: Path) -> tuple[list[str], Tensor]:
+    examples = _some_examples(path)
+    return [user for user, _, _ in examples], _numbers(examples, path)
+
+
+def _some_examples(path: Path) -> list[_Example]:
+    if not (examples := _examples(path)):
+        raise SettingError(f"{path} has no examples.")
+    return examples
+
+
 def _files(folder: Path | None) -> list[list[Path]]:
     """Return those for training and, if there are any, those for testing."""
     if folder is not None and folder.is_file():
