@@ -30,6 +30,7 @@ _LEGACY_HOOKS = (
 )
 _FIRST_NODE_SECONDS = 600
 _Configure = Callable[..., Iterable[Message]]
+RoundOf = Callable[[int, Any], int]  # of a strategy's own round, and the Grid
 
 
 def migrate(
@@ -61,11 +62,15 @@ def migrate(
 
 @dataclass(frozen=True)
 class ServerSetup:
-    """What an app's server brings to any strategy: FedAvg's arguments, `start`'s, and a config for each round."""
+    """What an app's server brings to any strategy: FedAvg's arguments, `start`'s, and a config for each round.
+
+    `left_out` names the app's strategy, if that has logic of its own.
+    """
 
     shared: Mapping[str, Any]
     start: dict[str, Any]
     config_functions: Mapping[str, Callable[[int], Mapping[str, Any]]] = field(default_factory=dict)
+    left_out: str | None = None
 
     @classmethod
     def from_legacy(cls, components: ServerAppComponents, grid: Grid) -> "ServerSetup":
@@ -97,21 +102,25 @@ class ServerSetup:
         functions = {"configure_train": old.on_fit_config_fn, "configure_evaluate": old.on_evaluate_config_fn}
         return cls(shared, start, {hook: function for hook, function in functions.items() if function})
 
-    def equip(self, strategy: Any) -> Any:
-        """Give a strategy these settings. A `concurrency` of its own takes the place of `fraction_train`."""
+    def equip(self, strategy: Any, round_of: RoundOf = lambda server_round, _: server_round) -> Any:
+        """Give a strategy these settings. A `concurrency` of its own takes the place of `fraction_train`.
+
+        `round_of` gives the round that the config functions are asked for.
+        """
         for name, value in self.shared.items():
             if value is not None and not (name == "fraction_train" and getattr(strategy, "concurrency", None)):
                 setattr(strategy, name, value)
         for hook, function in self.config_functions.items():
-            setattr(strategy, hook, _with_config(getattr(strategy, hook), function))
+            setattr(strategy, hook, _with_config(getattr(strategy, hook), function, round_of))
         return strategy
 
 
-def _with_config(own: _Configure, function: Callable[[int], Mapping[str, Any]]) -> _Configure:
+def _with_config(own: _Configure, function: Callable[[int], Mapping[str, Any]], round_of: RoundOf) -> _Configure:
     once_per_round = lru_cache(maxsize=1)(function)
 
     def configure(server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid) -> Iterable[Message]:
-        return own(server_round, arrays, ConfigRecord({**config, **once_per_round(server_round)}), grid)
+        added = once_per_round(round_of(server_round, grid))
+        return own(server_round, arrays, ConfigRecord({**config, **added}), grid)
 
     return configure
 

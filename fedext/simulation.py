@@ -56,6 +56,7 @@ def simulate(
     checkpoint_seconds: float | None = None,
     on_event: EventCallback | None = None,
     compression: str | None = None,
+    log_train_metrics: bool = False,
 ) -> TimedResult:
     """Really train, on a virtual clock. On the CPU, a seed gives the same bits for any number of workers.
 

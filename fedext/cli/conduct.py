@@ -14,8 +14,11 @@ from fedext.experiment.study.tuning import SCORES_FILE
 from fedext.report import answer
 from fedext.report.publish import publish_study, refuse_foreign
 from fedext.runs import ranking
+from fedext.runs.formats import format_wait
 from fedext.runs.history import History, read_history
 from fedext.runs.label import LABEL_FILE
+
+_LONG_SECONDS = 600
 
 
 def conduct(spec: Spec, out: Path | None) -> None:
@@ -31,6 +34,8 @@ def conduct(spec: Spec, out: Path | None) -> None:
                 refuse_foreign(out / name)
             refuse_foreign(out, is_study=True)
         out = output.make_folder(out)
+        if spec.app:
+            _forecast([one.host_seconds(out / name) for name, one in comparisons.items()])
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
         try:
             rankings = {out / name: _present(one, output.make_folder(out / name)) for name, one in comparisons.items()}
@@ -53,6 +58,12 @@ def _refuse_taken(folder: Path) -> None:
     output.refuse_taken(folder)
 
 
+def _forecast(parts: list[float | None]) -> None:
+    if None not in parts and (seconds := sum(filter(None, parts))):
+        hint = " For less, lower --rounds, or name fewer strategies." if seconds > _LONG_SECONDS else ""
+        print(f"Going by a few tasks, this will take {format_wait(seconds)} on this machine.{hint}", flush=True)
+
+
 def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
     task = comparison.first.description
     output.console().print(", ".join(f"{name}: {value}" for name, value in task.items()), soft_wrap=True)
@@ -61,8 +72,7 @@ def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
     ranked = output.publish(runs, out)
     if comparison.is_tuned:
         print(f"Tuning: {out / runner.TUNING_FILE}, and the best settings in {out / runner.BEST_FILE}")
-    can_advise = comparison.first.spec.app and len(ranked.standings) > 1 and not answer.broken_nodes(ranked)
-    if can_advise and (best := ranking.fastest(ranking.make_rows(runs))):
+    if comparison.first.spec.app and (best := answer.advisable(ranked)):
         print(_advice(best))
     return ranked
 
@@ -75,4 +85,7 @@ def _advice(run: History) -> str:
     if name == "FedOpt" and (optimizer := arguments["server_optimizer"]):
         first = f"Momentum(beta={optimizer['beta']}), " if "beta" in optimizer else f"{optimizer['type']}(), "
     call = f"{name}({first}concurrency={arguments['concurrency']})"
-    return f"In your ServerApp, use {call} from fedext.strategies. For as long a run, num_rounds={run.versions}."
+    return (
+        f"In your ServerApp, use {call} from fedext.strategies, with your other arguments but fraction_train. "
+        f"For as long a run, num_rounds={run.versions}."
+    )

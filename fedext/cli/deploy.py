@@ -40,10 +40,11 @@ def register(commands: Commands) -> None:
 def local(arguments: argparse.Namespace) -> None:
     spec = spec_from(arguments, ("fedbuff",), is_deployed=True)
     from fedext.cli import output
-    from fedext.deploy.local import run_locally
+    from fedext.deploy.local import holds_deployed_app, run_locally
     from fedext.report.publish import refuse_foreign
 
-    output.refuse_taken(arguments.out)
+    if not (spec.app and arguments.out and holds_deployed_app(arguments.out)):
+        output.refuse_taken(arguments.out)
     is_new = arguments.out is None or not arguments.out.exists()
     refuse_foreign(out := output.make_folder(arguments.out))
     try:

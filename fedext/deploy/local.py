@@ -17,8 +17,17 @@ from fedext.experiment.options.file import table_path
 from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import LOCAL_NODES, Spec
 from fedext.experiment.setup.trial import make_fleet
+from fedext.runs.history import read_history
+from fedext.runs.label import LABEL_FILE
+from fedext.store.folder import RUN_FILE
 
 _MAX_NODES = 1000
+
+
+def holds_deployed_app(out: Path) -> bool:
+    """Say whether all the runs there were made by an app on real nodes. Its length is in its config, so it goes on."""
+    runs = [read_history(file.parent) for file in (*out.glob(RUN_FILE), *out.glob(f"*/{RUN_FILE}"))]
+    return bool(runs) and not any(run.is_simulated or (run.folder / LABEL_FILE).exists() for run in runs)
 
 
 def run_locally(spec: Spec, out: Path, say: Callable[[str], object]) -> None:

@@ -4,6 +4,7 @@ import math
 
 from fedext.core.target import Target
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
+from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, Standing, range_of
 
 _FEWEST_UPDATES = 2
@@ -20,11 +21,19 @@ def headline(ranking: Ranking) -> str:
 
 def caveat(ranking: Ranking) -> str:
     """Say how far the runs bear the headline out."""
-    doubts = (broken_nodes,) if ranking.obstacle else (broken_nodes, _too_easy, _over_seeds, _between_evaluations)
+    doubts = (_broken_nodes,) if ranking.obstacle else (_broken_nodes, _too_easy, _over_seeds, _between_evaluations)
     return " ".join(filter(None, (doubt(ranking) for doubt in doubts)))
 
 
-def broken_nodes(ranking: Ranking) -> str:
+def advisable(ranking: Ranking) -> History | None:
+    """Return a run of the strategy that was first to the target, unless the runs cannot bear that out."""
+    best, *others = ranking.standings
+    if ranking.obstacle or not (others and ranking.first.label.target) or math.isinf(best.badness):
+        return None
+    return None if _broken_nodes(ranking) or _too_easy(ranking) else best.runs[0]
+
+
+def _broken_nodes(ranking: Ranking) -> str:
     """A model that has never seen some nodes' data is not the one that was asked for."""
     for run in ranking.runs:
         if broken := [node for node in run.nodes_in_order() if node in run.failing and node not in run.finished]:

@@ -13,6 +13,14 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:,.0f} s" if seconds >= 100 else f"{seconds:.3g} s"
 
 
+def format_wait(seconds: float) -> str:
+    """Give an estimate no more digits than it deserves."""
+    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 1.5 * size:
+            return f"about {float(f'{seconds / size:.2g}'):.0f} {unit}"
+    return f"about {round(seconds, -1):.0f} seconds" if seconds > 10 else "about 10 seconds or less"
+
+
 def format_metric(metric: str | None, value: float | None) -> str:
     if value is None:
         return "-"

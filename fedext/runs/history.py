@@ -15,6 +15,7 @@ from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL, lower_is_better, main_metric
 from fedext.runs import label
 from fedext.runs.label import Label
+from fedext.runs.training import TrainingScores
 from fedext.runtime.clock import RESTARTED
 from fedext.store.files import is_locked, read_json
 from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
@@ -72,6 +73,7 @@ class Finished(NamedTuple):
 class History:
     """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
 
+    `train_scores` come from the training replies, where those are logged.
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
     latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
     updates in the model, and `versions_with` the versions that hold any of them.
@@ -84,6 +86,7 @@ class History:
     unsaid: Collection[str] = ()
     scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     client_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
+    train_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     updates_of: Counter[int] = field(default_factory=Counter)
     versions_with: Counter[int] = field(default_factory=Counter)
     task_notes: dict[str, list[Noted]] = field(default_factory=dict)
@@ -150,13 +153,14 @@ class History:
         return target.at_least is None if target else lower_is_better(self.metric or "", self.label.better)
 
     def _metrics(self) -> list[str]:
-        return [*self.scores, *(name for name in self.client_scores if name.startswith(PERSONAL) or not self.scores)]
+        on_nodes = (name for name in self.client_scores if name.startswith(PERSONAL) or not self.scores)
+        return [*self.scores, *on_nodes] or list(self.train_scores)
 
     def scores_of(self, metric: str | None) -> list[Evaluation]:
         """A node without a model of its own uses the shared one, so that one's score is its personal score."""
         name = metric or ""
         own = self.scores.get(name) or self.client_scores.get(name)
-        return own or self.client_scores.get(name.removeprefix(PERSONAL), [])
+        return own or self.client_scores.get(name.removeprefix(PERSONAL)) or self.train_scores.get(name, [])
 
     @property
     def curves(self) -> dict[str, list[tuple[float, float]]]:
@@ -224,10 +228,12 @@ class _Reader:
         self._tasks: dict[int, tuple[int, int]] = {}  # task -> node, position among its spans
         self._open: set[int] = set()
         self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
+        self._training = TrainingScores()
 
     def read(self, event: Mapping[str, Any]) -> None:
         history, time = self._history, event["time"]
         history.seconds = time
+        trained = self._training.read(event)
         match event["kind"]:
             case "start":
                 history.spans.update({node: [] for node in event["nodes"]})
@@ -258,6 +264,7 @@ class _Reader:
                 size = {} if note.get("group") is None else {"group_size": event["nodes"]}
                 _keep_numbers(history.version_notes, note | size, event)
                 history.spent_by_version[event["version"]] = history.spent
+                self._extend(history.train_scores, {**event, "metrics": trained})
             case "evaluate":
                 self._extend(history.scores, event)
             case "federated_evaluate":

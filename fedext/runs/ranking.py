@@ -149,12 +149,6 @@ def rank(rows: Sequence[Row]) -> Ranking:
     return Ranking(standings, baseline if is_one_task and _share_seeds(standings) else None, obstacle, is_one_task)
 
 
-def fastest(rows: Sequence[Row]) -> History | None:
-    """Return a run of the strategy with the least median time to the target, if any reached it."""
-    best = min(by_strategy(row.run for row in rows), key=lambda standing: (standing.badness, standing.final_badness))
-    return best.runs[0] if best.runs[0].label.target and math.isfinite(best.badness) else None
-
-
 def alike(one: History, other: History) -> bool:
     """Say whether two runs had the same task and goal and, with the same seed, the same devices."""
     return (devices_of(one) == devices_of(other) or one.seed != other.seed) and _goal(one) == _goal(other)

@@ -14,7 +14,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 
 from fedext.core import checks, keys
 from fedext.core.arrays import BLOCK_SIZE, Arrays, Tensor, blocks, is_finite
-from fedext.core.errors import RunError
+from fedext.core.errors import RunError, SettingError
 from fedext.core.events import Receipt, Send, Task, Update, Version
 from fedext.core.machine import Run
 from fedext.runtime.settings import SharedSettings
@@ -38,6 +38,15 @@ class Flight:
             raise RunError(f"configure_train must keep the model in each message, as {shared.arrayrecord_key!r}.")
         send = replace(send, attachments={}) if send.attachments else send  # the request holds them
         return cls(task, send, request, records.config_of(request.content), records.decode(arrays))
+
+
+def refuse_saved_file(model: Arrays, has_grown: bool = False) -> None:
+    """Apps for boosted trees send a saved file as an array of bytes, which begins empty and grows with each round."""
+    if all(array.dtype == np.uint8 and array.ndim == 1 and (has_grown or not array.size) for array in model.values()):
+        raise SettingError(
+            "The model is a growing string of bytes, as boosted trees are, so it has no weights to average. Keep the "
+            "app's own strategy, such as Flower's FedXgbBagging, which fedext.simulate can time on a fleet."
+        )
 
 
 def make_request(
@@ -153,6 +162,8 @@ def read_arrays(content: RecordDict, preferred_name: str, expected: Arrays) -> d
     except Exception as error:  # NumPy's parser raises many kinds on damaged bytes
         raise BadReply(f"its arrays cannot be read: {error}") from None
     for name, base in expected.items():
+        if arrays[name].shape != base.shape:
+            refuse_saved_file(expected, has_grown=True)
         _check_array(name, arrays[name], base)
     return {name: arrays[name] for name in expected}
 

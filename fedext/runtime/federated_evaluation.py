@@ -8,12 +8,12 @@ from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 
 from fedext.core.stored import Resumable
-from fedext.runtime.clock import ClockedGrid, Replied
+from fedext.runtime.clock import ClockedGrid, Replied, is_real
 from fedext.runtime.exchange import BadReply, read_examples
 from fedext.runtime.progress import Progress
-from fedext.runtime.settings import RunSettings, Steered
+from fedext.runtime.settings import RunSettings, Steered, Unsaid
 from fedext.wire import packing, records
-from fedext.wire.flower import log, reason_of
+from fedext.wire.flower import app_run_name, lacks_evaluation, log, reason_of
 
 _MOST_PER_UPDATE = 5  # evaluations by one node, or their cost would grow with the square of the fleet
 
@@ -39,6 +39,13 @@ class FederatedEvaluation(Resumable):
         self._updates_then = self._asked = 0
         self._awaited: set[str] = set()
         self._replies: list[Message] = []
+        self._is_implied = settings.evaluate_fn is None and is_real(clock) and bool(app_run_name(grid))
+
+    @property
+    def fraction(self) -> float:
+        """An app that says nothing of evaluation has relied on Flower's default, and would have no scores at all."""
+        given = self._strategy.fraction_evaluate
+        return 1.0 if self._is_implied and isinstance(given, Unsaid) else given
 
     def offer(self, concurrency: int) -> None:
         """Start on the newest version if it is due: by default, after a round's worth of updates."""
@@ -101,6 +108,7 @@ class FederatedEvaluation(Resumable):
 
     def _aggregate(self) -> None:
         replies, self._replies = self._replies, []
+        self._is_implied &= not (replies and all(map(lacks_evaluation, replies)))
         metrics = records.as_metrics(self._strategy.aggregate_evaluate(self._version, replies))
         self._progress.add_federated_evaluation(self._version, metrics, metrics_by_node(replies))
 

@@ -127,7 +127,10 @@ class Ledger(Resumable):
             self.streak.succeeded(is_update)
         if self._progress.result.unapplied == _SUSPICIOUSLY_MANY_HELD:
             log.warning("The strategy holds %d updates that no version has used.", _SUSPICIOUSLY_MANY_HELD)
-        self._log("arrival", task, **_measurements(task, reply, size, remarks))
+        fields = _measurements(task, reply, size, remarks)
+        if is_update and self._progress.logs_train_metrics and (scores := records.scores_in(reply.content)):
+            fields["metrics"] = scores
+        self._log("arrival", task, **fields)
 
     def fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> None:
         """End a task without an update, and end the run if none is ever likely to succeed."""

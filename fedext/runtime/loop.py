@@ -178,6 +178,8 @@ class Loop(Resumable):
         if is_real(self._clock):  # a simulation goes on as if it had never stopped
             self._progress.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
             self._ledger.streak.forgive()  # whatever ended the run may have been mended
+            if self.run.version == self._settings.num_rounds:
+                flower.log.warning("That is the last, so nothing is trained. Raise num_rounds, or use another folder.")
 
     def _is_over(self) -> bool:
         if self._progress.target_met:

@@ -14,6 +14,7 @@ from fedext.core.events import Task
 from fedext.core.machine import Machine
 from fedext.core.stored import Resumable
 from fedext.runtime.clock import ClockedGrid, is_real
+from fedext.runtime.commentary import Commentary
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings
@@ -97,7 +98,9 @@ class Progress(Resumable):
         self._strategy, self._grid, self._settings, self._origin = strategy, grid, settings, grid.now
         self._evaluator = Evaluator(settings, in_background=is_real(grid))
         self._recorder = Recorder(strategy, grid, settings)
-        self.folder = self._recorder.folder
+        self.folder, self.logs_train_metrics = self._recorder.folder, settings.log_train_metrics
+        # Flower's own strategies speak for themselves.
+        self._commentary = Commentary(settings, is_real(grid)) if isinstance(strategy, Machine) else None
 
     def __enter__(self) -> Self:
         if self.folder:
@@ -174,6 +177,8 @@ class Progress(Resumable):
             tasks=[task.id for task in tasks],
             **({"note": note} if note else {}),
         )
+        if self._commentary:
+            self._commentary.trained(version, self.now, len(tasks), metrics)
 
     def skip_version(self, version: int) -> None:
         """Note a round that left the model as it was. Flower's own strategies count it all the same."""
@@ -186,9 +191,13 @@ class Progress(Resumable):
         self.collect_evaluations()
 
     def finish(self, reason: str) -> None:
+        if self._commentary:
+            self._commentary.flush()
         self._evaluator.offer_last(self.version, self.result.arrays)
         self.collect_evaluations(block=True)
         self.result.stop_reason = reason
+        if self._commentary:
+            self._commentary.ended(reason, self.version, self.now, self.result.updates)
         if isinstance(self._strategy, Machine) and (best := self._strategy.best()):
             self.result.best_version, self.result.best_arrays = best[0], records.encode(best[1])
         if not self.result.updates and reason == "max_seconds":
@@ -219,9 +228,7 @@ class Progress(Resumable):
     @property
     def may_evaluate_on_nodes(self) -> bool:
         """Spread `max_federated_evaluations` evenly over the run."""
-        settings = self._settings
-        done = max(self.version / (settings.num_rounds or math.inf), self.now / (settings.max_seconds or math.inf))
-        most = settings.max_federated_evaluations
+        done, most = self._settings.share_done(self.version, self.now), self._settings.max_federated_evaluations
         return most is None or len(self.result.evaluate_metrics_by_node) < done * most
 
     def add_federated_evaluation(
@@ -232,3 +239,5 @@ class Progress(Resumable):
         if by_node:
             self.result.evaluate_metrics_by_node[version] = by_node = dict(sorted(by_node.items()))
             self.log("federated_evaluate", version=version, metrics=metrics, by_node=by_node)
+            if self._commentary:
+                self._commentary.evaluated(version, self.result.times[version], len(by_node), metrics)

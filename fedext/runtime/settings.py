@@ -1,6 +1,7 @@
 """The settings of one run, and those that every strategy shares with Flower's FedAvg."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from itertools import takewhile
@@ -49,6 +50,7 @@ class RunSettings:
     checkpoint_seconds: float | None = None
     on_event: EventCallback | None = None
     compression: str | None = field(default=None, metadata=_FIXED)
+    log_train_metrics: bool = False
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -60,9 +62,16 @@ class RunSettings:
         known = inspect.signature(start).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
         given = {one: getattr(self, one.name) for one in fields(self)}
-        return {
-            one.name: value for one, value in given.items() if takes_any or one.name in known or value != one.default
-        }
+        taken = {one.name: value for one, value in given.items() if takes_any or one.name in known}
+        if lacking := [one.name for one, value in given.items() if one.name not in taken and value != one.default]:
+            raise SettingError(
+                f"{start.__qualname__} does not take {', '.join(lacking)}. Give it **keywords, and have it pass them "
+                "to super().start(), which must do the training."
+            )
+        return taken
+
+    def share_done(self, version: int, seconds: float) -> float:
+        return max(version / (self.num_rounds or math.inf), seconds / (self.max_seconds or math.inf))
 
     def marked(self, mark: str) -> dict[str, Any]:
         return {one.name: getattr(self, one.name) for one in fields(self) if mark in one.metadata}
@@ -101,12 +110,16 @@ class RunSettings:
                 vars(self)[name] = ConfigRecord({**(getattr(self, name) or {}), **needed})
 
 
+class Unsaid(float):
+    """A default, told apart from the same number where a user has written it."""
+
+
 @dataclass(eq=False, kw_only=True)
 class SharedSettings:
     """The arguments that every strategy takes. `EventStrategy` documents them."""
 
     fraction_train: float = 1.0
-    fraction_evaluate: float = 0.0
+    fraction_evaluate: float = Unsaid(0.0)
     min_train_nodes: int = 1
     min_evaluate_nodes: int = 1
     min_available_nodes: int = 1

@@ -14,7 +14,9 @@ from fedext.core import checks, keys
 from fedext.core.errors import RunError, SettingError
 from fedext.core.machine import State
 from fedext.core.target import Target
-from fedext.runtime.clock import ClockedGrid
+from fedext.runtime.app_folder import with_folder
+from fedext.runtime.clock import ClockedGrid, is_real
+from fedext.runtime.exchange import refuse_saved_file
 from fedext.runtime.loop import Loop
 from fedext.runtime.realtime.wall_clock import WallClock
 from fedext.runtime.result import TimedResult
@@ -36,7 +38,7 @@ class EventStrategy(Steered[State]):
     fraction_train, min_train_nodes
         Without `concurrency`, this share of the online nodes trains at once, and at least this many.
     fraction_evaluate, min_evaluate_nodes
-        The same for federated evaluation, which is off by default.
+        The same for federated evaluation, which is off by default, but under `flwr run` without an `evaluate_fn`.
     min_available_nodes
         The run starts once this many nodes are online. It then goes on with however many remain.
     weighted_by_key, arrayrecord_key, configrecord_key
@@ -93,6 +95,7 @@ class EventStrategy(Steered[State]):
         resume: bool = False,
         checkpoint_seconds: float | None = None,
         on_event: EventCallback | None = None,
+        log_train_metrics: bool = False,
         compression: str | None = None,
     ) -> TimedResult:
         """Train until the first limit is reached. Seconds are simulated on a `VirtualGrid`, and otherwise real.
@@ -118,7 +121,8 @@ class EventStrategy(Steered[State]):
         max_federated_evaluations
             Evaluate on the nodes at most this often, spread over the run, and once more at its end.
         out
-            A folder for the settings, the event log, the model and a checkpoint.
+            A folder for the settings, the event log, the model and a checkpoint. Without it, a run in real time
+            takes the folder in FEDEXT_OUT, or under `flwr run` a new one in Flower's home.
         resume
             Continue the run in `out`, or start one if it has none. Later limits extend a finished run.
         checkpoint_seconds
@@ -126,6 +130,8 @@ class EventStrategy(Steered[State]):
             in a simulation at most every 10 s.
         on_event
             Called with each event of the log as it happens.
+        log_train_metrics
+            Put the numbers of each training reply into its `arrival` event.
         compression
             "float16", "int8" or "topk:0.01". Nodes upload their changes in that form, and real ones need
             `fedext.clients.compression_mod`.
@@ -133,10 +139,11 @@ class EventStrategy(Steered[State]):
         settings = RunSettings.among(locals())
         if self._loop is not None:
             raise RunError("This strategy is running already. Make one strategy object for each run.")
+        refuse_saved_file(records.decode(initial_arrays))
         # Twice the timeout, so that a reply made in time is not lost before it is pulled.
         ttl = 2 * timeout if timeout and math.isfinite(timeout) else None
         clock = grid if isinstance(grid, ClockedGrid) else WallClock(grid, ttl)
-        self._loop = Loop(self, grid, clock, settings)
+        self._loop = Loop(self, grid, clock, with_folder(settings, grid) if is_real(clock) else settings)
         try:
             with flower.server_identity():
                 return self._loop.drive()
@@ -159,10 +166,10 @@ class EventStrategy(Steered[State]):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if self.fraction_evaluate == 0:
+        if (fraction := self._loop.evaluation.fraction if self._loop else self.fraction_evaluate) == 0:
             return []
         loop = self._running_loop
-        count = max(1, int(len(loop.run.online) * self.fraction_evaluate), self.min_evaluate_nodes)
+        count = max(1, int(len(loop.run.online) * fraction), self.min_evaluate_nodes)
         config[keys.SERVER_ROUND] = server_round
         content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
         nodes = loop.run.online.sample(count, loop.evaluation.rng)
@@ -186,12 +193,17 @@ class EventStrategy(Steered[State]):
 
     @property
     def _running_loop(self) -> Loop:
-        if self._loop is None:
+        if self._loop is not None:
+            return self._loop
+        if type(self).start is not EventStrategy.start:
             raise RunError(
-                f"{type(self).__name__} must be run by its own start(). A wrapper that works in synchronous "
-                "rounds, as Flower's differential privacy wrappers do, cannot drive it: use FedAvg there."
+                f"{type(self).start.__qualname__} works in rounds of its own, which cannot drive a strategy that "
+                "reacts to each reply. Have it call super().start(), and move its logging and saving into evaluate_fn."
             )
-        return self._loop
+        raise RunError(
+            f"{type(self).__name__} must be run by its own start(). A loop or a wrapper that works in synchronous "
+            "rounds, as Flower's differential privacy wrappers do, cannot drive it: use FedAvg there."
+        )
 
 
 def _some(names: frozenset[str], shown: int = 4) -> str:

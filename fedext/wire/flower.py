@@ -1,6 +1,7 @@
 """Everything that is private to Flower, or differs between its versions."""
 
 import logging
+import os
 import re
 import sys
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from unittest.mock import patch
 
@@ -55,6 +57,11 @@ def reason_of(reply: Message) -> str:
     reason = re.sub(r"(?s)^<class '(?:[\w.]*\.)?(\w+)'>:<'(.*)'>$", r"\1: \2", reason)
     is_numpy_number = re.search(r"Not all values are of valid type.*numpy\.", reason)
     return f"Flower's records take no NumPy numbers, so write float(value). {reason}" if is_numpy_number else reason
+
+
+def lacks_evaluation(reply: Message) -> bool:
+    """Say whether a ClientApp, or a NumPyClient, has answered that it has no such function."""
+    return reply.has_error() and bool(re.search(r"No evaluate function|not implement `evaluate`", reason_of(reply)))
 
 
 def entries(record: Any) -> dict[str, Any]:
@@ -148,6 +155,18 @@ def run_config_of(grid: Grid) -> dict[str, Any]:
         return dict(grid.run.override_config)
     except (AttributeError, NotImplementedError):
         return {}
+
+
+def app_run_name(grid: Grid) -> str | None:
+    """Name the run by its app and its id, if `flwr run` has started it."""
+    try:
+        return f"{grid.run.fab_id.rpartition('/')[2]}-{grid.run.run_id}" if grid.run.fab_id else None
+    except (AttributeError, NotImplementedError, TypeError):
+        return None
+
+
+def home() -> Path:
+    return Path(os.getenv("FLWR_HOME") or Path.home() / ".flwr")
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from fedext.core import checks
+from fedext.core import checks, keys
 from fedext.core.arrays import BLOCK_SIZE, Arrays, Tensor, blocks, narrow
 from fedext.wire.flower import Record, entries, record_like, shallow_copy
 
@@ -119,6 +119,12 @@ def config_of(content: RecordDict) -> dict[str, Any]:
 def metrics_of(content: RecordDict) -> dict[str, Any]:
     """Merge a message's MetricRecords, whatever their names."""
     return {key: value for record in metric_records(content).values() for key, value in entries(record).items()}
+
+
+def scores_in(content: RecordDict) -> dict[str, float]:
+    """Return a reply's single numbers, but for those that only say how large its task was."""
+    sizes = (keys.NUM_EXAMPLES, keys.LOCAL_STEPS, keys.COMPUTE_SECONDS)
+    return {key: value for key, value in metrics_of(content).items() if key not in sizes and type(value) is not list}
 
 
 def mean_metrics(contents: Sequence[RecordDict], weighted_by_key: str) -> MetricRecord:

@@ -1,10 +1,14 @@
+import json
+import re
 import subprocess
 import sys
+from itertools import count
 from pathlib import Path
 
 import pytest
 
 from fedext.cli import main
+from fedext.runs.history import read_history
 from tests.report.runs import read_csv
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -46,6 +50,13 @@ def main(grid, context):
     strategy.start(grid, ArrayRecord([np.zeros(1)]), 3, train_config=ConfigRecord({"share": 0.5}))
     raise SystemExit("what follows the training must not run")
 """
+# As in boosting, the model is a saved file, which is empty at first.
+BOOSTED = (
+    APP.replace("FedAvg", "FedXgbBagging")
+    .replace("np.zeros(1)", "np.zeros(0, np.uint8)")
+    .replace("ArrayRecord([w])", "ArrayRecord([np.frombuffer(b'a new tree', np.uint8)])")
+)
+TRAINING_ONLY = APP.replace('{"num-examples": 5}', '{"num-examples": 5, "train_loss": abs(8 - w.item())}')
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +97,11 @@ def test_an_unchanged_app_learns_which_strategy_serves_it_best(tmp_path, capsys)
         ("broken_app", "import absent", [], "Cannot load broken_app:client"),
         ("idle_app", APP.replace("    strategy.start", "    return  #"), [], "never called"),
         ("failing_app", APP.replace("np.zeros(1)", "1 / 0"), [], "ZeroDivisionError"),
+        ("boosted_app", BOOSTED, [], "Keep the app's own strategy"),
+        ("grown_app", BOOSTED.replace("zeros(0", "zeros(3"), [], "Keep the app's own strategy"),
+        ("modelless_app", APP.replace("[np.zeros(1)]", ""), [], "without a model"),
+        ("silent_app", APP.replace("@client.evaluate()", ""), [], "its clients give no metric: have them return one"),
+        ("other_app", APP, ["--fraction-evaluate", "0"], "raise --fraction-evaluate"),
         ("other_app", APP, ["--lr", "0.1"], "--lr does not apply"),
         ("other_app", APP, ["--app", "nowhere"], "must be the folder of a Flower app"),
     ],
@@ -144,3 +160,139 @@ def test_there_is_no_advice_while_a_site_fails_and_mended_code_runs_again(tmp_pa
     del sys.modules["faulty_app"]
     assert main(command) == 0
     assert {row["failures"] for row in summary(tmp_path / "o").values()} == {"0"}
+
+
+def compare(folder, name, code, *options, speeds=(1, 1, 20)):
+    write_app(folder, name, code)
+    (folder / "devices.csv").write_text("seconds_per_step\n" + "".join(f"{speed}\n" for speed in speeds))
+    assert main(["compare", "--app", ".", "--fleet", "devices.csv", "--out", "o", *options]) == 0
+    return {path.name: read_history(path) for path in (folder / "o").glob("*-seed*")}
+
+
+@pytest.mark.usefixtures("no_page")
+def test_seeds_share_the_target_that_fedavg_meets_with_each_also_one_that_is_added_later(tmp_path, capsys):
+    code = APP.replace("np.zeros(1)", "-8 * np.random.rand(1)")
+    for seeds in (["--seed", "1", "--seed", "2"], ["--seed", "1", "--seed", "2", "--seed", "0", "--resume"]):
+        runs = compare(tmp_path, "seeded_app", code, *seeds)
+        finals = [run.final("eval_loss") for name, run in runs.items() if name.startswith("fedavg-")]
+        assert len(set(finals)) == seeds.count("--seed")
+        assert {run.label.target.at_most for run in runs.values()} == {max(finals)}
+        said = capsys.readouterr().out
+        assert "not ranked" not in said
+        winner = re.search(r"^(\w+) reached", said, re.MULTILINE)[1]
+        assert f"use {winner}(" in said.lower()
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize(("target", "reason"), [("none", "not ranked"), ("7.9", "too easy"), ("0.001", "was missed")])
+def test_there_is_no_advice_without_a_ranking(tmp_path, capsys, target, reason):
+    compare(
+        tmp_path, "own_app", APP, "--target", target, "--strategy", "fedavg", "--strategy", "fedasync", speeds=(1, 1)
+    )
+    said = capsys.readouterr().out
+    assert reason in said
+    assert "ServerApp" not in said
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize(
+    ("name", "code", "options"),
+    [
+        ("no_evaluation", TRAINING_ONLY.replace("@client.evaluate()", ""), []),
+        (
+            "saving_only",
+            TRAINING_ONLY.replace("@client.evaluate()", "").replace(
+                ", 3, ", ", 3, evaluate_fn=lambda *_: MetricRecord(), "
+            ),
+            [],
+        ),
+        ("by_choice", TRAINING_ONLY, ["--metric", "train_loss"]),
+        ("switched_off", TRAINING_ONLY, ["--fraction-evaluate", "0"]),
+    ],
+)
+def test_an_app_is_compared_by_its_training_loss(tmp_path, capsys, name, code, options):
+    runs = compare(tmp_path, name, code, *options)
+    assert runs["fedavg-seed0"].curves["train_loss"] == [
+        (40, pytest.approx(4)),
+        (80, pytest.approx(2)),
+        (120, pytest.approx(1)),
+    ]
+    # The slow node's first loss, of 4, counts for a third until its second is in, which began near the goal.
+    assert runs["fedasync-seed0"].time_to_target == 80
+    said = capsys.readouterr()
+    assert "train_loss does. It comes from training" in said.err
+    assert "fail" not in said.err
+    assert "In your ServerApp" in said.out
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize(("returned", "options"), [("None", []), ('{"size": 1}', ["--metric", "eval_loss"])])
+def test_clients_evaluate_where_evaluate_fn_does_not_give_the_metric(tmp_path, returned, options):
+    code = APP.replace(", 3, ", f", 3, evaluate_fn=lambda *_: {returned}, ")
+    runs = compare(tmp_path, f"saving_app_{len(options)}", code, "--strategy", "fedavg", *options)
+    assert runs["fedavg-seed0"].label.target.at_most == pytest.approx(1)
+
+
+SCHEDULED = (
+    APP.replace("def train(message, context):\n", "def train(message, context):\n    note(message)\n")
+    + """
+def note(message):
+    with open("rounds.jsonl", "a") as file:
+        print(message.content["settings"]["server-round"], file=file)
+"""
+)
+LEGACY = """
+import numpy as np
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.server import ServerApp, ServerAppComponents, ServerConfig
+from flwr.server.strategy import FedAvg
+
+class Client(NumPyClient):
+    def get_parameters(self, config):
+        return [np.zeros(1)]
+
+    def fit(self, parameters, config):
+        with open("rounds.jsonl", "a") as file:
+            print(config["epoch"], file=file)
+        return [parameters[0] + 1], 5, {"loss": 1 / (1 + parameters[0].item())}
+
+def server_fn(context):
+    strategy = FedAvg(on_fit_config_fn=lambda server_round: {"epoch": server_round})
+    return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=3))
+
+client, server = ClientApp(client_fn=lambda context: Client().to_client()), ServerApp(server_fn=server_fn)
+"""
+
+
+@pytest.mark.usefixtures("no_page")
+@pytest.mark.parametrize(("name", "code"), [("scheduled_app", SCHEDULED), ("legacy_app", LEGACY)])
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ([], [1, 2, 3]),
+        (["--rounds", "6"], [1, 1, 2, 2, 3, 3]),
+        (["--rounds", "2"], [1, 2]),
+        (["--max-seconds", "12"], [1, 1, 2, 2, 3, 3]),
+    ],
+)
+def test_a_schedule_by_round_is_played_once_under_each_strategy(tmp_path, name, code, options, expected):
+    compare(tmp_path, name, code, "--strategy", "fedavg", "--strategy", "fedasync", *options, speeds=(1, 1))
+    told = [json.loads(line) for line in Path("rounds.jsonl").read_text().splitlines()][2:]  # after the rehearsal
+    # Both nodes take 2 s for a task. FedAsync makes twice the versions, and a last task may be cut off.
+    each = [number for number in expected for _ in range(2)]
+    assert read_history(Path("o/fedasync-seed0")).versions == len(each)
+    assert told[: len(each)] == each
+    assert told[-len(each) :] == each
+
+
+@pytest.mark.usefixtures("no_page")
+def test_the_time_is_foretold_from_the_number_of_tasks_and_only_for_what_is_left(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fedext.experiment.setup.rehearsal.perf_counter", count(step=60).__next__)  # for each call
+    options = ["--strategy", "fedavg", "--strategy", "fedasync", "--evaluations", "3", "--resume"]
+    compare(tmp_path, "own_app", APP, *options, speeds=(1, 1, 2))
+    # In FedAvg's 12 s, it makes 9 tasks and FedAsync 6 + 6 + 3. Each has 3 nodes evaluate 3 times.
+    said = capsys.readouterr().out
+    assert said.startswith(f"Going by a few tasks, this will take about {9 + 15 + 2 * 9} minutes")
+    compare(tmp_path, "own_app", APP, *options, "--strategy", "fedavgm", speeds=(1, 1, 2))
+    assert f"about {9 + 9} minutes" in capsys.readouterr().out

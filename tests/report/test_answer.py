@@ -7,7 +7,7 @@ from fedext import Target
 from fedext.core.errors import SettingError
 from fedext.core.target import lower_is_better
 from fedext.report import answer, table
-from fedext.runs.ranking import fastest, make_rows
+from fedext.runs.ranking import make_rows
 from fedext.strategies import FedBuff
 from tests.report.runs import make_run, pair, ranked, repeats
 
@@ -44,7 +44,7 @@ def test_if_all_miss_the_nearest_is_named_and_the_totals_shown(tmp_path):
     assert answer.caveat(ranked(runs)).startswith("fedbuff ended nearest, at 1.5.")
     # FedAvg: three rounds, and a fourth sent. FedBuff: 12 + 3 updates, and 2 tasks out.
     assert texts(ranked(runs), "Updates", "Bytes moved") == [["15", f"{(17 + 15) * 8} B"], ["6", f"{(8 + 6) * 8} B"]]
-    assert fastest(make_rows(runs)) is None
+    assert answer.advisable(ranked(runs)) is None
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,17 @@ from fedext.deploy.bundles import FILES, ServerBundle
 from fedext.deploy.server.supervisor import Submission
 from fedext.experiment.options.file import holds_experiment, write_experiment
 from fedext.experiment.options.spec import Spec
-from fedext.experiment.setup.flower_app import read_app
+from fedext.experiment.setup.flower_app import code_files, read_app
 from fedext.runs.label import LABEL_FILE, read_file
 
 
 def submission_of(spec: Spec, bundle: ServerBundle, out: Path) -> Submission:
     """Find every fault in the settings and the data before any server starts."""
     if spec.app is not None:
-        declared = read_app(spec.app)[1]
-        return Submission(spec.app, {"out": str(out.resolve())} if "out" in declared else {}, out)
+        components, declared = read_app(spec.app)
+        folder = spec.app.parent if spec.app.is_file() else spec.app
+        sources = [folder / "pyproject.toml", *code_files(folder, components)]
+        return Submission(folder, {"out": str(out.resolve())} if "out" in declared else {}, out, sources=sources)
     from fedext.deploy.server_app import Deployment  # it loads PyTorch, which an app may not have
 
     # A device that is added later must not change the split.

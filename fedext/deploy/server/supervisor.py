@@ -5,7 +5,7 @@ import logging
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from hashlib import sha256
@@ -23,6 +23,7 @@ from fedext.deploy.bundles import ServerBundle, address
 from fedext.deploy.control import Control, flower_version, uses_grpc
 from fedext.deploy.processes import Child, flower_environment, free_port
 from fedext.deploy.server.gateway import gateway
+from fedext.runtime.app_folder import OUT_VARIABLE
 from fedext.store.files import is_locked
 from fedext.store.folder import EVENTS_FILE
 
@@ -39,17 +40,30 @@ _DECORATION = re.compile(r"\x1b\[[\d;]*m")
 
 @dataclass(frozen=True)
 class Submission:
-    """A Flower app with its settings. `needs` tells a device's check what its data must look like."""
+    """A Flower app with its settings. `needs` tells a device's check what its data must look like.
+
+    An app of the user's own has no `experiment`, but the `sources` that say what it does.
+    """
 
     app: Path
     run_config: Mapping[str, Any]
     out: Path
     experiment: str = ""
     needs: Mapping[str, Any] = field(default_factory=dict)
+    sources: Sequence[Path] = ()
 
     @property
     def digest(self) -> str:
-        return sha256((self.experiment or str(self.app.resolve())).encode()).hexdigest()
+        return _digest(self.experiment.encode(), *(_digest(file.read_bytes()).encode() for file in self.sources))
+
+    def is_completed_by(self, digest: str, at: float) -> bool:
+        """Release 0.1.0 took the digest of an app's path alone, so the times of its files must tell."""
+        is_former = digest == _digest(str(self.app.resolve()).encode())
+        return digest == self.digest or (is_former and all(file.stat().st_mtime <= at for file in self.sources))
+
+
+def _digest(*parts: bytes) -> str:
+    return sha256(b"".join(parts)).hexdigest()
 
 
 class _Crash(Exception):
@@ -69,6 +83,8 @@ class Server:
         self._address = address(credentials.LOOPBACK, self._port)
         self._home = bundle.state / "flwr"
         self._environment = flower_environment(self._home)
+        if not submission.experiment:
+            self._environment[OUT_VARIABLE] = str(submission.out.resolve())
 
     def run(self, on_ready: Callable[[], object] = lambda: None) -> None:
         """`on_ready` is called whenever a SuperLink has begun to admit devices."""
@@ -76,7 +92,8 @@ class Server:
         earlier = marker.read_bytes().strip() if marker.exists() else b""
         if not re.fullmatch(rb"([0-9a-f]{64})?", earlier):
             raise SettingError(f"{marker} is not a file that fedext wrote. Move it, or choose another --out.")
-        if earlier.decode() == self._submission.digest:  # as at each boot from then on
+        digest = self._submission.digest  # of the app as it is now: it may be edited while it runs
+        if earlier and self._submission.is_completed_by(earlier.decode(), marker.stat().st_mtime):  # as at each boot
             self._say(f"The run in {self._submission.out} is complete. Extend it, or start another with --out.")
             return
         marker.unlink(missing_ok=True)
@@ -87,7 +104,7 @@ class Server:
                 marker.write_bytes(earlier + b"\n")
             raise
         self._submission.out.mkdir(parents=True, exist_ok=True)
-        marker.write_text(self._submission.digest + "\n")
+        marker.write_text(digest + "\n")
 
     def _serve(self, on_ready: Callable[[], object]) -> None:
         with self._bundle.claimed(), gateway(self._bundle, self._address, self.describe):

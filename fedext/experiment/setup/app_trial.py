@@ -2,25 +2,55 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 
-from fedext.core.errors import RunError, SettingError
+from fedext.core import keys
+from fedext.core.errors import FedextError, RunError, SettingError
 from fedext.core.target import Target, is_accuracy, main_metric
 from fedext.experiment.options.names import NO_TARGET
 from fedext.experiment.options.spec import Spec
+from fedext.experiment.options.values import is_reference
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.catalog import Setting
 from fedext.experiment.setup.flower_app import FlowerApp
-from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
+from fedext.experiment.setup.pacing import Pace
+from fedext.experiment.setup.rehearsal import Rehearsal
+from fedext.experiment.setup.trial import Launch, Trial, has_absences, make_fleet
+from fedext.migration import ServerSetup
 from fedext.runs import label
 from fedext.runs.history import History, read_history
+from fedext.strategies import EventStrategy, FedOpt
+from fedext.timing import simulate_timing
+from fedext.wire import flower
+from fedext.wire.flower import log
 
 _CLIENTS, _ROUNDS = 10, 10
 _SAMPLING = ("fraction_train", "min_train_nodes", "min_available_nodes")  # the catalogue sets these
+
+
+@dataclass
+class _Shared:
+    """What the seeds of one comparison have in common."""
+
+    rehearsal: Rehearsal | None = None
+    bests: dict[int, Target] = field(default_factory=dict)  # by seed, of the first strategy
+    labels: dict[Path, label.Label] = field(default_factory=dict)  # of the runs that are done
+
+    @property
+    def target(self) -> Target | None:
+        """Return the best score that the first strategy has reached with every seed."""
+        return min(self.bests.values(), key=lambda one: one.level * (-1 if one.at_least is None else 1), default=None)
+
+
+def trials_of(app: FlowerApp, spec: Spec) -> list["AppTrial"]:
+    shared = _Shared()
+    return [AppTrial(spec, app, seed, shared) for seed in spec.seeds]
 
 
 class AppTrial(Trial):
@@ -28,11 +58,11 @@ class AppTrial(Trial):
 
     usual_evaluations = 100
 
-    def __init__(self, spec: Spec, app: FlowerApp, seed: int) -> None:
+    def __init__(self, spec: Spec, app: FlowerApp, seed: int, seeds_share: _Shared) -> None:
         super().__init__(spec, seed)
         if spec.metric and not spec.resume:  # a stored run has the direction in its target
             Target.best_of(spec.metric, [0], spec.better)
-        self._app, self.fleet = app, make_fleet(spec, spec.clients or _CLIENTS, seed)
+        self._app, self._shared, self.fleet = app, seeds_share, make_fleet(spec, spec.clients or _CLIENTS, seed)
         setup = app.setup(self.fleet, seed)
         clients, shared = len(self.fleet), setup.shared
         own = max(1, int(clients * (shared["fraction_train"] or 1)), shared["min_train_nodes"] or 1)
@@ -43,43 +73,101 @@ class AppTrial(Trial):
                     f"[parameters.{first.name}] cannot sweep or set the training of an --app, which has its own "
                     "settings and no validation data. Give each parameter one value."
                 )
-            super().strategy(first, None)
+            self.strategy(first, None)
         if (needed := max(spec.concurrency or own, shared["min_available_nodes"] or 1)) > clients:
             raise SettingError(f"The run needs {needed} clients, and has {clients}. Raise --clients.")
-        # Where the server evaluates, the clients need not.
-        usual = 0.0 if setup.start["evaluate_fn"] else shared["fraction_evaluate"] or 1.0
-        share = usual if spec.fraction_evaluate is None else spec.fraction_evaluate
-        if not (setup.start["evaluate_fn"] or share):
-            raise SettingError("The app has no evaluate_fn, so its clients must evaluate: raise --fraction-evaluate.")
+        if not isinstance(setup.start["initial_arrays"], ArrayRecord) or not setup.start["initial_arrays"]:
+            raise SettingError("The app starts its strategy without a model. Give initial_arrays an ArrayRecord of it.")
+        averages = not all(is_reference(first.kind) for first, *_ in self.candidates.values())
+        self._rehearsal = seeds_share.rehearsal = seeds_share.rehearsal or Rehearsal(app, setup, clients, averages)
+        self._share, self._logs_training = self._choose_scoring(setup)
+        if setup.left_out:
+            log.warning("The app's own %s is not among those compared, and none of its logic runs.", setup.left_out)
         kept = {name: value for name, value in shared.items() if name not in _SAMPLING}
-        self._setup = dataclasses.replace(setup, shared=kept | {"fraction_evaluate": share})
+        self._setup = dataclasses.replace(setup, shared=kept | {"fraction_evaluate": self._share})
         self.rounds = spec.rounds or (None if spec.max_seconds else setup.start["num_rounds"] or _ROUNDS)
         self.description = {"app": app.name, **self.describe_devices()}
 
     def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
         settings = {name: value for name, value in self._setup.start.items() if name not in ("num_rounds", "timeout")}
-        return self._app.client_app, self._app.run_config, settings
+        return self._app.client_app, self._app.run_config, settings | {"log_train_metrics": self._logs_training}
 
-    def strategy(self, candidate: Candidate, seconds: float | None) -> Any:
-        return self._setup.equip(super().strategy(candidate, seconds))
+    def launch(self, *arguments: Any) -> Launch:
+        launch = super().launch(*arguments)
+        own_rounds = self._setup.start["num_rounds"] or self.rounds or _ROUNDS
+        pace = Pace(min(own_rounds, self.rounds or own_rounds), launch.settings)
+        pace.apply_to(launch.strategy)
+        self._setup.equip(launch.strategy, pace.of_training)
+        return launch
 
     def label(self, candidate: Candidate, **task: Any) -> label.Label:
-        return super().label(candidate, run_config=self._app.run_config, code=self._app.code, **task)
+        own = super().label(candidate, run_config=self._app.run_config, code=self._app.code, **task)
+        return dataclasses.replace(own, target=self._shared.target if self.seed in self._shared.bests else None)
 
     def conclude(self, candidate: Candidate, out: Path) -> None:
-        if self.target is None and self.spec.target != NO_TARGET:
-            run = read_history(out)
-            self.target = (not self.spec.better and run.label.target) or self._choose_target(run)
+        shared = self._shared
+        if self.seed not in shared.bests and self.spec.target != NO_TARGET:
+            shared.bests[self.seed] = self._choose_target(read_history(out))
+            for folder, earlier in shared.labels.items():
+                label.write(folder, dataclasses.replace(earlier, target=shared.target))
+        shared.labels[out] = self.label(candidate)
         super().conclude(candidate, out)
 
+    def host_seconds(self, done: Collection[str]) -> float | None:
+        """The rehearsal gives the cost of a task, and each strategy's schedule, without training, their number."""
+        tried, start = self._rehearsal, self._setup.start
+        config = {**self._app.run_config, **(start.get("train_config") or {}), keys.LOCAL_STEPS: round(tried.steps)}
+        rounds, seconds, total = self.rounds, self.max_seconds, 0.0
+        for candidate, *_ in self.candidates.values() if tried.training.times else ():
+            with flower.silenced():
+                if not isinstance(strategy := self.strategy(candidate, seconds), EventStrategy):
+                    strategy = FedOpt(concurrency=self.setting.concurrency)
+                limits: dict[str, Any] = {"num_rounds": rounds, "max_seconds": seconds, "timeout": self.spec.timeout}
+                try:
+                    run = simulate_timing(
+                        strategy, start["initial_arrays"], self.fleet, self.seed, train_config=config, **limits
+                    )
+                except FedextError:  # its schedule hangs on what is learned
+                    return None
+            most = self.spec.evaluations or self.usual_evaluations
+            on_server = 1 + (run.versions if rounds and not self.spec.evaluations else min(run.versions, most))
+            on_nodes = min(run.versions, most, math.ceil(run.updates / (self.setting.concurrency or 1)))
+            tasks = (run.updates + run.dropped) * tried.training.seconds
+            tasks += on_nodes * math.ceil(self._share * len(self.fleet)) * tried.on_nodes.seconds
+            if candidate.name not in done:
+                total += tasks / max(1, self.spec.workers) + on_server * tried.on_server.seconds
+            if rounds:
+                rounds, seconds = None, run.seconds
+        return total if tried.training.times else None
+
+    def _choose_scoring(self, setup: ServerSetup) -> tuple[float, bool]:
+        """Return the share of the clients that evaluate, and whether the metrics of training must stand in."""
+        tried, metric, asked = self._rehearsal, self.spec.metric, self.spec.fraction_evaluate
+        usual = 0.0 if tried.on_server.gives(metric) else setup.shared["fraction_evaluate"] or 1.0
+        if (share := usual if asked is None else asked) and tried.clients_can_evaluate:
+            tried.evaluate_on_nodes()
+        share *= tried.clients_can_evaluate
+        if tried.on_server.gives(metric) or (share and tried.on_nodes.gives(metric)):
+            return share, False
+        if tried.training.gives(metric):
+            name = metric or main_metric(sorted(tried.training.metrics))
+            log.warning(
+                "Where no evaluation scores a run, %s does. It comes from training, so it misses overfitting.", name
+            )
+        elif not (setup.start["evaluate_fn"] or share) and tried.training.times:
+            remedy = "raise --fraction-evaluate" if asked == 0 else "have them return one, or give start an evaluate_fn"
+            raise SettingError(f"The app has no evaluate_fn, and its clients give no {metric or 'metric'}: {remedy}.")
+        return share, True
+
     def _choose_target(self, run: History) -> Target:
-        scores = run.scores or run.client_scores
-        names, metric = list(scores), self.spec.metric or main_metric(scores)
-        values = [one.value for one in scores.get(metric or "", ()) if one.version and math.isfinite(one.value)]
+        sources = [run.scores, run.client_scores, run.train_scores]
+        metric = self.spec.metric or main_metric(next(filter(None, sources), {}))
+        values = [one.value for one in run.scores_of(metric) if one.version and math.isfinite(one.value)]
         if metric is None or not values:
+            names = [name for scores in sources for name in scores]
             raise RunError(f"The app's evaluation gave no {metric or 'metric'} to compare by. It reports {names}.")
         if is_accuracy(metric) and max(values) <= 1 < float(self.spec.target or 0):
             raise SettingError(f"The app gives {metric} as a fraction. Write --target as one, such as 0.85.")
-        return Target.best_of(
-            metric, values if self.spec.target is None else [float(self.spec.target)], self.spec.better
-        )
+        stored = ("lower" if run.lower_is_better else "higher") if run.label.target else None
+        levels = values if self.spec.target is None else [float(self.spec.target)]
+        return Target.best_of(metric, levels, self.spec.better or stored)

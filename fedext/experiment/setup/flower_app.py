@@ -25,7 +25,6 @@ from fedext.grids.seeding import seeded
 from fedext.grids.virtual import VirtualGrid
 from fedext.migration import ServerSetup
 from fedext.wire import flower
-from fedext.wire.flower import log
 
 _SHARED = (
     *("fraction_train", "fraction_evaluate", "min_train_nodes", "min_evaluate_nodes", "min_available_nodes"),
@@ -72,7 +71,7 @@ class FlowerApp:
         self.name, self._folder = folder.name, folder
         sys.path.insert(0, str(folder))
         self.client_app, self._server_app = (_load(reference) for reference in components)
-        self.code = _checksums(folder, {reference.partition(":")[0].partition(".")[0] for reference in components})
+        self.code = [zlib.crc32(file.read_bytes()) for file in code_files(folder, components)]
 
     def setup(self, fleet: Fleet, seed: int) -> ServerSetup:
         """Run the ServerApp until it starts its strategy. So its own code builds the model and the evaluation."""
@@ -116,22 +115,20 @@ def _interrupting_start(strategy: Strategy, name: str) -> Any:
 
 
 def _setup_of(strategy: Any, arguments: Mapping[str, Any]) -> ServerSetup:
-    if type(strategy) is not FedAvg and not type(strategy).__module__.startswith("fedext."):
-        log.warning(
-            "The app's own %s is not among those compared, and none of its logic runs.", type(strategy).__name__
-        )
+    is_plain = type(strategy) is FedAvg or type(strategy).__module__.startswith("fedext.")
+    left_out = None if is_plain else type(strategy).__name__
     strategy = getattr(strategy, "strategy", strategy)
     shared = {name: getattr(strategy, name, None) for name in _SHARED}
     for name in ("train_metrics_aggr_fn", "evaluate_metrics_aggr_fn"):
         if getattr(shared[name], "__module__", "").startswith("flwr."):  # each strategy has a default of its own
             del shared[name]
-    return ServerSetup(shared, {name: arguments.get(name) for name in _STARTED_WITH})
+    return ServerSetup(shared, {name: arguments.get(name) for name in _STARTED_WITH}, left_out=left_out)
 
 
-def _checksums(folder: Path, packages: set[str]) -> list[int]:
-    """Cover the modules in the app's folder itself, and the packages of its components."""
-    files = [*folder.glob("*.py"), *(file for package in packages for file in (folder / package).rglob("*.py"))]
-    return [zlib.crc32(file.read_bytes()) for file in sorted(files)]
+def code_files(folder: Path, components: Iterable[str]) -> list[Path]:
+    """Return the modules in the app's folder itself, and in the packages of its components."""
+    packages = {reference.partition(":")[0].partition(".")[0] for reference in components}
+    return sorted([*folder.glob("*.py"), *(file for package in packages for file in (folder / package).rglob("*.py"))])
 
 
 def _load(reference: str) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,6 +81,10 @@ class Trial(ABC):
         result = launch.simulate(self.fleet, self.seed, self.spec.workers)
         self.conclude(candidate, out)
         return result.seconds
+
+    def host_seconds(self, done: Collection[str]) -> float | None:
+        """Estimate how long the runs of all strategies but these will take, if that can be known."""
+        return None
 
     def conclude(self, candidate: Candidate, out: Path) -> None:
         """Bring the label of a finished run up to date, whether it was made just now or is kept."""

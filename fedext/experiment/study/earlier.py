@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,17 @@ def as_begun(candidate: Candidate, folder: Path) -> Candidate:
         return candidate
     log.warning("%s keeps the server optimiser with which it began, which is no longer the default.", folder.name)
     return replace(candidate, parameters={**candidate.parameters, "server_optimizer": former})
+
+
+def likely_kept(trial: Trial, folders: Mapping[str, Path]) -> list[str]:
+    """Return the strategies whose runs are complete. Each hangs on those before it, since the first sets the time."""
+
+    def is_kept(name: str) -> bool:
+        run = read_history(folders[name]) if (folders[name] / RUN_FILE).exists() else None
+        is_same = run and run.label.digest == trial.label(trial.candidates[name][0]).digest
+        return bool(run and is_same and run.is_complete and run.settings["num_rounds"] in (None, trial.rounds))
+
+    return list(takewhile(is_kept, folders))
 
 
 def seconds_if_done(trial: Trial, plan: Plan) -> float | None:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import holds_experiment, write_experiment
 from fedext.experiment.options.spec import OPTIONS, TRAINING, Spec
-from fedext.experiment.setup.app_trial import AppTrial
+from fedext.experiment.setup.app_trial import trials_of
 from fedext.experiment.setup.candidates import Candidate, conditions, folder_names
 from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.trial import Trial
@@ -44,7 +44,7 @@ def prepare(spec: Spec) -> dict[str, "Comparison"]:
     specs = conditions(spec)
     if spec.app is not None:
         app = FlowerApp(spec.app)
-        return {name: Comparison(one, [AppTrial(one, app, seed) for seed in one.seeds]) for name, one in specs.items()}
+        return {name: Comparison(one, trials_of(app, one)) for name, one in specs.items()}
     from fedext.experiment.setup import data_trial, inputs  # they load PyTorch, which an app may not have
 
     by_source = {inputs.source_of(one): one for one in specs.values()}
@@ -79,6 +79,16 @@ class Comparison:
                 raise SettingError(f"{path} is not from a sweep in this folder. Move it, or choose another --out.")
         elif self.is_tuned:
             Scores(out)
+
+    def host_seconds(self, out: Path) -> float | None:
+        """Estimate how long the runs will take that `out` does not hold yet."""
+        total = 0.0
+        for trial in self._trials:
+            folders = {name: self._folder(out, name, trial.seed) for name in self._spec.strategies}
+            if (seconds := trial.host_seconds(earlier.likely_kept(trial, folders))) is None:
+                return None
+            total += seconds
+        return total
 
     def run(self, out: Path, audience: Audience) -> list[Path]:
         """Return the folders of the runs."""

@@ -1,0 +1,78 @@
+"""The run folder of an app that names none, as one does that has only just swapped its strategy."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from fedext.runtime.settings import RunSettings
+from fedext.store.files import read_json
+from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE
+from fedext.wire import flower
+from fedext.wire.flower import log
+
+OUT_VARIABLE = "FEDEXT_OUT"
+_TIME = re.compile(r"20\d\d\D?\d\d\D?\d\d\D?\d\d\D?\d\d(\D?\d\d)?")
+_starts: WeakKeyDictionary[Grid, int] = WeakKeyDictionary()  # a ServerApp may start several strategies
+
+
+def with_folder(settings: RunSettings, grid: Grid) -> RunSettings:
+    """Give a run in real time the folder that the environment names, or under `flwr run` a new one.
+
+    The named folder is always resumed, also where the app itself passes it, or one inside it, as `out`.
+    """
+    named = os.getenv(OUT_VARIABLE)
+    if settings.out is not None:
+        is_inside = named and Path(settings.out).resolve().is_relative_to(Path(named).resolve())
+        return _resuming(settings, Path(settings.out)) if is_inside else settings
+    if named == "" or not (base := Path(named) if named else _new_folder(grid)):
+        return settings
+    _starts[grid] = number = _starts.get(grid, 0) + 1
+    folder = base.resolve() if number == 1 else base.resolve() / f"start-{number}"
+    log.info("The run folder is %s. See it with: fedext report FOLDER", folder)
+    return _resuming(settings, folder)
+
+
+def _new_folder(grid: Grid) -> Path | None:
+    """It is not in the working folder, which may be the app's: Flower would pack the logs into the next run's app."""
+    if not (name := flower.app_run_name(grid)):
+        return None
+    try:
+        (folder := flower.home() / "fedext-runs" / name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:  # nobody asked for it, so it must not end the run
+        log.warning("The run has no folder or checkpoint (%s). Set %s to another place.", error, OUT_VARIABLE)
+        return None
+    return folder
+
+
+def _resuming(settings: RunSettings, folder: Path) -> RunSettings:
+    has_begun = (folder / EVENTS_FILE).exists()
+    settings = replace(settings, out=folder, resume=settings.resume or has_begun, log_train_metrics=True)
+    if not (folder / RUN_FILE).exists():
+        return settings
+    stored = read_json(folder / RUN_FILE, FORMAT_VERSION).get("settings", {})
+    return replace(
+        settings,
+        train_config=_with_first_paths(settings.train_config, stored.get("train_config") or {}),
+        evaluate_config=_with_first_paths(settings.evaluate_config, stored.get("evaluate_config") or {}),
+    )
+
+
+def _with_first_paths(config: ConfigRecord | None, first: dict[str, object]) -> ConfigRecord | None:
+    """Apps send their clients a folder named after the time of day, and would then never match their checkpoint."""
+    kept = {
+        key: old
+        for key, new in (config or {}).items()
+        if isinstance(old := first.get(key), str) and isinstance(new, str) and _differ_in_time(old, new)
+    }
+    for key, old in kept.items():
+        log.warning("%s stays %s, as when the run began.", key, old)
+    return ConfigRecord({**config, **kept}) if config and kept else config
+
+
+def _differ_in_time(old: str, new: str) -> bool:
+    return old != new and _TIME.sub("", old) == _TIME.sub("", new)
