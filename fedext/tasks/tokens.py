@@ -120,7 +120,7 @@ class Tokenizer:
         start = len(self._inner.decode(tokens, clean_up_tokenization_spaces=False))
         for _ in range(_LONGEST_WORD):
             row = self._asking(tokens)
-            logits = model(input_ids=torch.tensor([row])).logits[0, len(row) - (len(self._after) or 1)]
+            logits = model(**_masked(torch.tensor([row]), self._padding)).logits[0, len(row) - (len(self._after) or 1)]
             chances = logits.softmax(0)[: len(self._inner)]
             chances[self._inner.all_special_ids] = 0
             tokens.append(int(chances.argmax()))
