@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -18,6 +19,10 @@ Index: TypeAlias = tuple[Any, ...]
 # The names that PyTorch, Keras and Flax give to running statistics.
 _STATISTIC = re.compile(r"(running|moving)_(mean|var|variance)(:\d+)?$|(^|[./])batch_stats[./]")
 _VARIANCE = re.compile(r"var(iance)?(:\d+)?$")
+# Neighbouring vectors of one length, each as 0, 1, + (no entry is negative) or - (some are). A mean begins at 0 and a
+# variance at 1. Layer norm after a bias is 010, or once trained -+-, and neither may match.
+_NEW_STATISTICS = re.compile(r"((?<=0)01|(01)+$)")
+_TRAINED_STATISTICS = re.compile(r"(?:..|.(?=[0-]))(.[+1])$")
 
 BLOCK_SIZE = 2**15  # values that are worked on at a time: their temporaries fit a processor's cache
 
@@ -112,6 +117,8 @@ class Layout:
         found -= carried
         # A variance begins at 1 in every framework, which tells one that has only a position.
         variances = {n for n in found if _VARIANCE.search(n) or n in numbered.values() or (model[n] == 1).all()}
+        # A weight that is taken for a statistic still learns, provided that it may turn negative.
+        found |= set(_likely_batch_norms(model)) - carried
         return cls(frozenset(found), frozenset(carried), frozenset(n for n in variances if "mean" not in n))
 
     def is_weight(self, name: str) -> bool:
@@ -125,3 +132,19 @@ def _numbered_batch_norms(model: Arrays) -> Iterator[tuple[str, str]]:
         is_counter = model[counter].ndim == 0 and model[counter].dtype.kind == "i"
         if is_counter and model[mean].ndim == 1 and model[mean].shape == model[variance].shape:
             yield mean, variance
+
+
+def _likely_batch_norms(model: Arrays) -> Iterator[str]:
+    """Find the statistics in a list such as Keras's: scale, offset, mean and variance, with nothing to mark them."""
+    names = list(model) if all(name.isdigit() for name in model) else []
+    for (shape, kind), group in groupby(names, key=lambda name: (model[name].shape, model[name].dtype.kind)):
+        if len(shape) == 1 and kind == "f":
+            alike = list(group)
+            values = "".join(_sort_of(model[name]) for name in alike)
+            for pattern in (_NEW_STATISTICS, _TRAINED_STATISTICS)[: 1 + (shape[0] > 1)]:
+                for match in pattern.finditer(values):
+                    yield from alike[match.start(1) : match.end(1)]
+
+
+def _sort_of(vector: Tensor) -> str:
+    return "0" if not vector.any() else "1" if (vector == 1).all() else "+" if (vector >= 0).all() else "-"

@@ -10,6 +10,7 @@ from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, Layout
 from fedext.core.events import Drop, Send, Stop, Task, Timer, Update, Version
 from fedext.core.selection import NodeSet, Selector
+from fedext.core.stored import EDITION_KEY
 
 State = TypeVar("State")
 
@@ -77,6 +78,11 @@ class Machine(ABC, Generic[State]):
 
     state: State
     concurrency: int | None = None
+    defaults_edition: int | None = None  # set by one that relies on a default which release 0.1.0 did not have
+
+    def keep_former_defaults(self) -> None:
+        """Give the arguments that were left out the meaning that they had in release 0.1.0."""
+        vars(self).pop(EDITION_KEY, None)
 
     @abstractmethod
     def initial_state(self, run: Run) -> State:

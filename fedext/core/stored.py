@@ -3,6 +3,8 @@
 That value is a field's default. Where a new field's default behaves otherwise, say what the old behaviour was:
 
     clip: float | None = field(default=1.0, metadata={FORMERLY: None})
+
+Where an argument that was left out comes to mean something else, the strategy records an edition of the defaults.
 """
 
 import dataclasses
@@ -17,6 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 FORMERLY = "formerly"
+EDITION, EDITION_KEY = 2, "defaults_edition"
 
 
 class Resumable:

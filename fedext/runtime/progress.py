@@ -14,6 +14,7 @@ from fedext.core.events import Task
 from fedext.core.machine import Machine
 from fedext.core.stored import Resumable
 from fedext.runtime.clock import ClockedGrid, is_real
+from fedext.runtime.collapse import CollapseWatch
 from fedext.runtime.commentary import Commentary
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.result import TimedResult
@@ -89,7 +90,7 @@ class Evaluator(Resumable):
 class Progress(Resumable):
     """However the `with` block ends, the log gets an `end` event and the folder the latest model."""
 
-    _saved = ("result", "version", "contributors", "_origin", "_evaluator")
+    _saved = ("result", "version", "contributors", "_origin", "_evaluator", "_collapse")
 
     def __init__(self, strategy: object, grid: ClockedGrid, settings: RunSettings) -> None:
         self.result = TimedResult(arrays=settings.initial_arrays, times={0: 0.0})
@@ -97,6 +98,7 @@ class Progress(Resumable):
         self.contributors: set[int] = set()
         self._strategy, self._grid, self._settings, self._origin = strategy, grid, settings, grid.now
         self._evaluator = Evaluator(settings, in_background=is_real(grid))
+        self._collapse = CollapseWatch(strategy, settings.target)
         self._recorder = Recorder(strategy, grid, settings)
         self.folder, self.logs_train_metrics = self._recorder.folder, settings.log_train_metrics
         # Flower's own strategies speak for themselves.
@@ -195,6 +197,7 @@ class Progress(Resumable):
             self._commentary.flush()
         self._evaluator.offer_last(self.version, self.result.arrays)
         self.collect_evaluations(block=True)
+        self._collapse.finish()
         self.result.stop_reason = reason
         if self._commentary:
             self._commentary.ended(reason, self.version, self.now, self.result.updates)
@@ -214,6 +217,7 @@ class Progress(Resumable):
             self.result.evaluate_metrics_serverapp[version] = metrics
             self.log("evaluate", version=version, metrics=metrics)
             log.info("Version %d, at %.6g s: %s", version, self.result.times[version], metrics)
+            self._collapse.see(version, metrics)
             self._check_target(version, metrics)
 
     def _check_target(self, version: int, metrics: MetricRecord) -> None:
@@ -236,6 +240,7 @@ class Progress(Resumable):
     ) -> None:
         if metrics is not None:
             self.result.evaluate_metrics_clientapp[version] = metrics
+            self._collapse.see(version, metrics, on_nodes=True)
         if by_node:
             self.result.evaluate_metrics_by_node[version] = by_node = dict(sorted(by_node.items()))
             self.log("federated_evaluate", version=version, metrics=metrics, by_node=by_node)

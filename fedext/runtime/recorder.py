@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedext.core.machine import Machine
 from fedext.core.stored import at_former_values, former_values, plain
 from fedext.runtime.clock import ClockedGrid
 from fedext.runtime.settings import RunSettings
-from fedext.store.folder import RunFolder
+from fedext.store.folder import CHECKPOINT_FILE, RunFolder, has_former_defaults
+from fedext.wire.flower import log
 
 
 class Recorder:
@@ -15,6 +17,8 @@ class Recorder:
         self._on_event = settings.on_event
         self.folder: RunFolder | None = None
         if settings.out is not None:
+            if settings.resume and isinstance(strategy, Machine):
+                _keep_defaults(strategy, Path(settings.out))
             # By Flower's habit, a strategy's public attributes are its arguments.
             arguments = {name: value for name, value in vars(strategy).items() if name[0] != "_" and name != "state"}
             recorded, former = settings.marked("recorded"), dict.fromkeys(arguments) | former_values(type(strategy))
@@ -32,3 +36,9 @@ class Recorder:
                 self.folder.append(event)
             if self._on_event:
                 self._on_event(event)
+
+
+def _keep_defaults(strategy: Machine[Any], out: Path) -> None:
+    if strategy.defaults_edition and (out / CHECKPOINT_FILE).exists() and has_former_defaults(out):
+        log.warning("This run keeps the defaults with which it began. A new one would get safer ones.")
+        strategy.keep_former_defaults()

@@ -14,7 +14,7 @@ from typing import Any
 from flwr.app import ArrayRecord
 
 from fedext.core.errors import RunError, SettingError
-from fedext.core.stored import plain
+from fedext.core.stored import EDITION_KEY, plain
 from fedext.store.files import lock, read_json, remove_scratch, replacing, write_json
 
 FORMAT_VERSION = 1
@@ -118,6 +118,14 @@ def fleet_digests(runs: Iterable[Path], seed: int) -> set[object]:
     """Return those of the simulations with this seed in these folders."""
     found = (read_json(run / RUN_FILE, FORMAT_VERSION).get("settings", {}) for run in runs if (run / RUN_FILE).exists())
     return {settings["fleet"].get("digest") for settings in found if settings.get("seed") == seed}
+
+
+def has_former_defaults(run: Path) -> bool:
+    """Say whether a folder holds a run that used none of the defaults which have changed since release 0.1.0."""
+    if not (run / RUN_FILE).exists():
+        return False
+    settings = read_json(run / RUN_FILE, FORMAT_VERSION).get("settings", {})
+    return EDITION_KEY not in settings.get("strategy_arguments", {})
 
 
 def refuse_taken(path: Path) -> None:

@@ -27,10 +27,12 @@ from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
 from fedext.core.speed import Speed
 from fedext.core.staleness import StalenessWeight
+from fedext.core.stored import EDITION
 from fedext.strategies.base import EventStrategy
 
 _FULL_RATE, _RATE_PER_NODE = 1.8, 0.1
-_MAX_STEPS, _STEP_RATIO = 100, 5
+_MAX_STEPS, _PAPERS_RATIO = 100, 5
+_RATIO_BELOW_LOCAL_STEPS = 2  # a fifth of a task that was sized for FedAvg teaches too little for an update
 _ROUNDING = 1e-12  # with a factor of 1, rounding error alone must make nobody late
 
 
@@ -64,7 +66,7 @@ class FedCompass(EventStrategy[CompassState]):
     Parameters
     ----------
     min_steps, max_steps
-        The range of a task. The defaults are the config's `local-steps` (100 if none) and a fifth of that.
+        The range of a task. The defaults are the config's `local-steps` (100 if none), and that over `step_ratio`.
     warmup_steps
         The size of a node's first task, which measures its speed. The default is `min_steps`.
     latest_time_factor
@@ -86,6 +88,9 @@ class FedCompass(EventStrategy[CompassState]):
         `Momentum`, `Adagrad`, `Adam` or `Yogi`, with its own rate, in place of the plain step.
     flush
         When time is up, apply the updates that are still held.
+    step_ratio
+        `max_steps` over the default `min_steps`. It is 2 where `max_steps` is the config's `local-steps`, and
+        otherwise the paper's 5.
     """
 
     min_steps: int | None = None
@@ -101,6 +106,7 @@ class FedCompass(EventStrategy[CompassState]):
     weight_by_examples: bool = False
     server_optimizer: ServerOptimizer | None = None
     flush: bool = False
+    step_ratio: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -111,13 +117,20 @@ class FedCompass(EventStrategy[CompassState]):
         checks.number("speed_new_weight", self.speed_new_weight, above=0, at_most=1)
         checks.one_of("anchor", self.anchor, ["expected", "latest"])
         staleness.checked(self.staleness_weight)
+        if self.step_ratio is not None:
+            checks.number("step_ratio", self.step_ratio, at_least=1)
+            if self.min_steps:
+                raise SettingError("step_ratio and min_steps both say how short a task may be: give one.")
+        elif not (self.min_steps or self.max_steps):
+            self.defaults_edition = EDITION
         self._optimizer = optimizers.choose(self.server_optimizer, 1.0 if self.server_lr is None else self.server_lr)
 
     def initial_state(self, run: Run) -> CompassState:
         most = self.max_steps or run.configured_steps() or _MAX_STEPS
         if self.min_steps and self.min_steps > most:
             raise SettingError(f"min_steps is {self.min_steps}, above the default max_steps of {most}: give max_steps.")
-        return CompassState(self.min_steps or max(1, most // _STEP_RATIO), most)
+        usual = _RATIO_BELOW_LOCAL_STEPS if self.defaults_edition and run.configured_steps() else _PAPERS_RATIO
+        return CompassState(self.min_steps or max(1, int(most / (self.step_ratio or usual))), most)
 
     def assign(self, run: Run) -> Iterator[Send | Timer]:
         state = self.state

@@ -7,7 +7,11 @@ With delta_i the model that node i was sent minus the one it trained, and s the 
     g = sum over the buffer of s(staleness_i) * delta_i / K
     w = w - server_lr * g
 
-Our own choices: the default K, example weights, `normalize`, `redispatch`, `flush`, and the mean in place of a
+FedAvg moves the model by 1 / C of each of C updates. With K = C / 4 an update is about four versions stale, so a
+rate of 1 moves it by 4 * s(4) / C, or 1.8 times as far, and along a direction that it has partly gone already. Steps
+that are delayed so oscillate from about pi / 2 times. Hence the default rate of a half.
+
+Our own choices: the default K and rate, example weights, `normalize`, `redispatch`, `flush`, and the mean in place of a
 step for batch-norm statistics.
 """
 
@@ -19,12 +23,21 @@ from typing import Literal
 from fedext.core import checks, optimizers, staleness, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.errors import SettingError
-from fedext.core.events import Drop, Send, Update, Version
+from fedext.core.events import Drop, Send, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, Momentum, ServerOptimizer
 from fedext.core.staleness import StalenessWeight
+from fedext.core.stored import EDITION
 from fedext.strategies.base import EventStrategy
 from fedext.wire.flower import log
+
+
+class _Unset(float):
+    """A default that can be told from the same number given as an argument."""
+
+
+_PLAIN_RATE, _RATE_OF_DEFAULT_BUFFER = _Unset(1.0), 0.5
+_PAUSE = 0.1  # of a node's last task
 
 
 @dataclass
@@ -33,6 +46,8 @@ class FedBuffState:
     moments: Moments = field(default_factory=Moments)
     weight: float = 0.0
     discounted_weight: float = 0.0
+    paused: set[int] = field(default_factory=set)
+    timer_to_set: Timer | None = None
 
 
 @dataclass(eq=False)
@@ -42,11 +57,13 @@ class FedBuff(EventStrategy[FedBuffState]):
     Parameters
     ----------
     buffer_size
-        Updates per step, K. The default is a quarter of the concurrency, rounded up.
+        Updates per step, K. The default is a quarter of the concurrency, rounded up, or all of it with
+        `weight_by_examples`.
     concurrency
         Nodes that train at once. The default is all of them.
     server_lr
-        The rate of the plain server step.
+        The rate of the plain server step. Left out, it is 0.5 where several nodes fill the default buffer of a
+        quarter, and otherwise 1.
     staleness_weight
         Any function from a staleness to a weight.
     server_optimizer
@@ -54,7 +71,8 @@ class FedBuff(EventStrategy[FedBuffState]):
     max_staleness
         Drop updates that are staler than this.
     weight_by_examples
-        Weigh each update by its node's examples, as FedAvg does.
+        Weigh each update by its node's examples, as FedAvg does. Weights count only within a buffer, so the default
+        one then holds a round's worth, and a node waits for it for up to a tenth of its last task.
     normalize
         "count" divides by K (or the examples). "weights" divides the staleness weights out as well, which
         cancels the discount when the whole buffer is stale.
@@ -66,7 +84,7 @@ class FedBuff(EventStrategy[FedBuffState]):
 
     buffer_size: int | None = None
     concurrency: int | None = None
-    server_lr: float = 1.0
+    server_lr: float = _PLAIN_RATE
     staleness_weight: StalenessWeight = staleness.INVERSE_SQRT
     _: KW_ONLY
     server_optimizer: ServerOptimizer | None = None
@@ -77,6 +95,7 @@ class FedBuff(EventStrategy[FedBuffState]):
     flush: bool = False
 
     takes_aggregator = True
+    _is_halved = _buffers_a_round = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,22 +104,44 @@ class FedBuff(EventStrategy[FedBuffState]):
         checks.one_of("normalize", self.normalize, ["count", "weights"])
         checks.one_of("redispatch", self.redispatch, ["immediate", "after_step"])
         staleness.checked(self.staleness_weight)
+        is_unset = isinstance(self.server_lr, _Unset)
+        if self.buffer_size is None:
+            # Held slots and a whole round's buffer would wait for the slowest node, as FedAvg does.
+            self._buffers_a_round = self.weight_by_examples and self.redispatch == "immediate"
+            self._is_halved = is_unset and self.server_optimizer is None and not self._buffers_a_round
+        if is_unset:
+            self.server_lr = _RATE_OF_DEFAULT_BUFFER if self._is_halved else 1.0
+        if self._is_halved or self._buffers_a_round:
+            self.defaults_edition = EDITION
         self._optimizer = optimizers.choose(self.server_optimizer, self.server_lr)
         if self.concurrency is not None:
             self._refuse_unfillable_buffer(self.concurrency)
         if isinstance(self._optimizer, Momentum) and self._optimizer.beta > 0:
             log.warning("Staleness acts as momentum already: with more, FedBuff often stalls or diverges.")
 
+    def keep_former_defaults(self) -> None:
+        super().keep_former_defaults()
+        if self._is_halved:
+            self.server_lr, self._optimizer = 1.0, optimizers.choose(None)
+        self._is_halved = self._buffers_a_round = False
+
     def initial_state(self, run: Run) -> FedBuffState:
         self._refuse_unfillable_buffer(run.concurrency)
+        if self.weight_by_examples and self._size(run) == 1 < run.concurrency:
+            log.warning("weight_by_examples does nothing in a buffer of 1. Raise buffer_size to %d.", run.concurrency)
         return FedBuffState()
 
-    def assign(self, run: Run) -> Iterable[Send]:
-        held = len(self.state.buffer) if self.redispatch == "after_step" else 0
-        free = run.free_slots - held
+    def assign(self, run: Run) -> Iterable[Send | Timer]:
+        state = self.state
+        held = len(state.buffer) if self.redispatch == "after_step" else 0
+        free = run.free_slots - held - len(state.paused)
         if held:  # nodes may have left since the start: keep enough slots to fill the buffer
             free = max(free, self._size(run) - held - run.running, int(run.running == 0))
-        return [Send(node=node) for node in run.draw(free)]
+        decisions: list[Send | Timer] = [Send(node=node) for node in run.draw(free, excluding=state.paused)]
+        if timer := state.timer_to_set:
+            decisions.append(Timer(max(timer.at, run.now), timer.key))
+            state.timer_to_set = None
+        return decisions
 
     def on_update(self, run: Run, update: Update) -> Version | Drop | None:
         if self.max_staleness is not None and update.staleness > self.max_staleness:
@@ -112,7 +153,17 @@ class FedBuff(EventStrategy[FedBuffState]):
         state.buffer.add(update, weight, discount)
         state.weight += weight
         state.discounted_weight += weight * discount
-        return self._step(run) if len(state.buffer) >= self._size(run) and state.buffer.is_ready else None
+        if len(state.buffer) >= self._size(run) and state.buffer.is_ready:
+            return self._step(run)
+        if self._buffers_a_round:
+            # Of equal nodes, all but the last would always start from an old model, and be discounted for that.
+            state.paused.add(update.node)
+            state.timer_to_set = Timer(run.now + _PAUSE * update.seconds, update.node)
+        return None
+
+    def on_timer(self, run: Run, key: int) -> Version | None:
+        self.state.paused.discard(key)
+        return None
 
     def on_end(self, run: Run) -> Version | None:
         return self._step(run) if self.flush and self.state.buffer else None
@@ -122,11 +173,14 @@ class FedBuff(EventStrategy[FedBuffState]):
         scale = min(1.0, len(buffer) / self._size(run))
         if self.normalize == "weights" and state.discounted_weight > 0:
             scale *= state.weight / state.discounted_weight
+        if self._is_halved and run.concurrency == 1:  # nothing is stale
+            scale /= _RATE_OF_DEFAULT_BUFFER
         state.buffer, state.weight, state.discounted_weight = Buffer(), 0.0, 0.0
+        state.paused.clear()
         return Version(stepping.along_mean(buffer, run.model, self._optimizer, state.moments, scale), buffer.receipts)
 
     def _size(self, run: Run) -> int:
-        return self.buffer_size or math.ceil(run.concurrency / 4)
+        return self.buffer_size or (run.concurrency if self._buffers_a_round else math.ceil(run.concurrency / 4))
 
     def _refuse_unfillable_buffer(self, concurrency: int) -> None:
         if self.redispatch == "after_step" and self.buffer_size and self.buffer_size > concurrency:

@@ -65,3 +65,30 @@ def test_positions_of_statistics_count_from_zero():
 def test_a_statistic_that_is_no_name_or_position_in_the_model_is_refused(entry):
     with pytest.raises(ValueError, match="which the model lacks"):
         Layout.of({"a": np.ones(1)}, [entry])
+
+
+VECTORS = {"0": [0.0, 0], "1": [1.0, 1], "+": [0.0, 2], "-": [-1.0, 2], "K": [[1.0, 2]]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "statistics"),
+    [
+        pytest.param("K01001K0", {4, 5}, id="after a bias"),
+        pytest.param("K1001K1001", {3, 4, 8, 9}, id="two layers"),
+        pytest.param("K001K", {2, 3}, id="without a scale"),
+        pytest.param("K101K", {2, 3}, id="without an offset"),
+        pytest.param("K10010K", {3, 4}, id="before a PReLU"),
+        pytest.param("K10K10K0101", {7, 8, 9, 10}, id="all statistics last"),
+        pytest.param("K-+--+K", {4, 5}, id="trained"),
+        pytest.param("K+-++K", {3, 4}, id="trained, after a ReLU"),
+        pytest.param("K--+K", {2, 3}, id="trained, without a scale"),
+        pytest.param("K010K01010K", set(), id="layer norms"),
+        pytest.param("K-+-K-+-+-K", set(), id="trained layer norms"),
+        pytest.param("K111K+++K", set(), id="RMS norms"),
+        pytest.param("K+K+", set(), id="positive biases"),
+    ],
+)
+def test_batch_norm_is_found_in_a_list_without_counters(arrays, statistics):
+    layout = Layout.of({str(position): np.array(VECTORS[sort]) for position, sort in enumerate(arrays)})
+    assert layout.statistics == set(map(str, statistics))
+    assert not layout.variances, "a guess must not keep a weight from turning negative"

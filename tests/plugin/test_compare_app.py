@@ -87,7 +87,7 @@ def test_an_unchanged_app_learns_which_strategy_serves_it_best(tmp_path, capsys)
         pytest.approx(1),
         "120.0",
     )
-    assert float(rows["fedbuff"]["time_to_target_s"]) < 10
+    assert float(rows["fedbuff"]["time_to_target_s"]) < 120 / 10
     assert "In your ServerApp, use FedBuff(concurrency=3)" in capsys.readouterr().out
 
 

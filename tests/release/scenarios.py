@@ -91,6 +91,8 @@ SIMULATIONS = {
 def contest(name):
     """Return the log of a contender, or of Flower's FedAvg, on phones that lose tasks and come and go."""
     strategy = (STRATEGIES | {"flower-fedavg": FedAvg})[name](fraction_evaluate=0.5)
+    if name != "flower-fedavg":
+        strategy.keep_former_defaults()
     fleet = Fleet.phones(6, seed=1).replace(dropout=0.1).with_churn(online_seconds=60, offline_seconds=15, seed=2)
     return play(strategy, fleet, obedient(), MODEL, CONFIG, seed=3, max_seconds=100, timeout=40).events
 

@@ -1,4 +1,4 @@
-"""A seed gives the event log that it gave in release 0.1.0."""
+"""A seed gives the event log that it gave in release 0.1.0, under the defaults of that release."""
 
 import pytest
 
@@ -19,6 +19,7 @@ def test_a_strategy_on_unreliable_phones(name):
 def test_the_start_of_the_demo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = stored_in("demo")
-    fedext(f"{DEMO} --out out {' '.join(f'--strategy {name}' for name in names)}")
+    (tmp_path / "former.toml").write_text("[parameters]\nfedbuff.server_lr = 1\ncompass.step_ratio = 5")
+    fedext(f"{DEMO} former.toml --out out {' '.join(f'--strategy {name}' for name in names)}")
     for name in names:
         assert_same(written(f"out/{name}-seed0"), released(f"demo/{name}"))

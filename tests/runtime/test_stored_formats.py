@@ -25,8 +25,10 @@ FLEET = Fleet.scripted([0.25, 0.5, 0.75, 2]).replace(latency=0.5, dropout=0.1)
 FLEET = FLEET.replace([1], availability=Availability([(0, 7)], period=10))
 
 
-def simulated(name, out, seconds):
+def simulated(name, out, seconds, as_released=False):
     strategy = STRATEGIES[name](fraction_evaluate=0.5)
+    if as_released:
+        strategy.keep_former_defaults()
     return play(strategy, FLEET, obedient(), MODEL, CONFIG, max_seconds=seconds, timeout=50, out=out, resume=True)
 
 
@@ -40,7 +42,7 @@ def real(folder, rounds):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_stored_simulation_goes_on_as_an_unbroken_one(name, tmp_path):
     resumed = simulated(name, shutil.copytree(SAMPLES / "checkpoints" / name, tmp_path / "stored"), 60)
-    unbroken = simulated(name, tmp_path / "unbroken", 60)
+    unbroken = simulated(name, tmp_path / "unbroken", 60, as_released=True)
     assert resumed.events[0]["time"] > 20
     assert resumed.result.times == pytest.approx(unbroken.result.times)
     np.testing.assert_allclose(resumed.w, unbroken.w, rtol=1e-5)

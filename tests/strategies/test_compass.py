@@ -51,13 +51,23 @@ def test_one_node_at_rate_one_trains_locally():
     assert played.w == pytest.approx(1 - 0.99**220)
 
 
-def test_the_step_range_follows_the_config():
-    assert play(FedCompass(), [1], counting(), config={"local-steps": 30}, num_rounds=2).of("dispatch", "steps") == [
-        6,
-        30,
-    ]
-    with pytest.raises(ValueError, match="give max_steps"):
-        play(FedCompass(min_steps=50), [1], counting(), config={"local-steps": 30}, num_rounds=2)
+@pytest.mark.parametrize(
+    ("settings", "config", "steps"),
+    [
+        ({}, {"local-steps": 30}, [15, 30]),
+        ({"step_ratio": 5}, {"local-steps": 30}, [6, 30]),
+        ({"max_steps": 50}, {"local-steps": 30}, [10, 50]),
+        ({}, {}, [20, 100]),
+    ],
+)
+def test_the_step_range_follows_the_config(settings, config, steps):
+    assert play(FedCompass(**settings), [1], counting(), config=config, num_rounds=2).of("dispatch", "steps") == steps
+
+
+@pytest.mark.parametrize("settings", [{"step_ratio": 0.5}, {"step_ratio": 2, "min_steps": 3}], ids=str)
+def test_a_step_ratio_that_cannot_hold_is_refused(settings):
+    with pytest.raises(ValueError, match="step_ratio"):
+        FedCompass(**settings)
 
 
 @given(st.lists(st.floats(0.05, 1), min_size=1, max_size=8), st.sampled_from([1, 1.5]))

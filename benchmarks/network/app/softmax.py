@@ -3,6 +3,8 @@
 import json
 import secrets
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,11 @@ from fedext.wire import records
 
 SECONDS_PER_STEP = [0.25, 0.25, 0.25, 2.5]
 BATCH_SIZE = 16
-STRATEGIES: dict[str, type[EventStrategy[Any]]] = {"fedavg": FedOpt, "fedbuff": FedBuff, "compass": FedCompass}
+STRATEGIES: dict[str, Callable[..., EventStrategy[Any]]] = {
+    "fedavg": FedOpt,
+    "fedbuff": partial(FedBuff, server_lr=1.0),
+    "compass": partial(FedCompass, step_ratio=5),
+}
 
 client_app = ClientApp(mods=[LatencyMod(Fleet.scripted(SECONDS_PER_STEP))])
 server_app = ServerApp()

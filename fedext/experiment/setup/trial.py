@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 
 from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
+from fedext.core.machine import Machine
 from fedext.core.target import Target
 from fedext.experiment.options.names import FLEETS
 from fedext.experiment.options.spec import Spec
@@ -67,6 +68,7 @@ class Trial(ABC):
         self.target: Target | None = None
         self.encoding: Mapping[str, Any] = {}
         self.sites: Sequence[str] = ()
+        self.with_former_defaults: Collection[str] = ()  # names of strategies
 
     @abstractmethod
     def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
@@ -117,7 +119,10 @@ class Trial(ABC):
     def strategy(self, candidate: Candidate, seconds: float | None) -> Any:
         schedule = candidate.training.get("lr_schedule")
         setting = dataclasses.replace(self.setting, max_seconds=seconds, lr_schedule=schedule)
-        return make_strategy(candidate.kind, setting, candidate.parameters)
+        strategy = make_strategy(candidate.kind, setting, candidate.parameters)
+        if candidate.name in self.with_former_defaults and isinstance(strategy, Machine):
+            strategy.keep_former_defaults()
+        return strategy
 
     def label(self, candidate: Candidate, **task: Any) -> label.Label:
         """The digest covers `task` too. A run's length is not part of it, since a run can be extended."""

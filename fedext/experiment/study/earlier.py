@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError
-from fedext.core.stored import differences, plain
+from fedext.core.stored import EDITION_KEY, differences, plain
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import Plan
 from fedext.fleet.fleet import had_former_outages, with_former_outages
 from fedext.runs import label
-from fedext.runs.history import SUPERSEDED, read_history
+from fedext.runs.history import SUPERSEDED, History, read_history
 from fedext.store.files import is_locked, read_json, replacing
 from fedext.store.folder import (
     CHECKPOINT_FILE,
@@ -24,6 +24,7 @@ from fedext.store.folder import (
     OWN_FILES,
     RUN_FILE,
     fleet_digests,
+    has_former_defaults,
     refuse_taken,
 )
 from fedext.wire.flower import log
@@ -82,6 +83,26 @@ def keep_outages(trials: Sequence[Trial], out: Path) -> None:
     if any(had_former_outages(trial.fleet, fleet_digests(out.glob("*"), trial.seed)) for trial in trials):
         for trial in trials:
             trial.fleet = with_former_outages(trial.fleet)
+
+
+def keep_defaults(trials: Sequence[Trial], stems: Mapping[str, str], out: Path, is_former_sweep: bool) -> None:
+    """A strategy that began under the former defaults keeps them in the rest of its tuning, and for further seeds."""
+    first, by_seed = trials[0], {trial.seed: trial for trial in reversed(trials)}
+
+    def goes_on(name: str, run: History) -> bool:
+        """A run whose settings have changed starts again, so it binds nothing."""
+        trial = by_seed.get(run.seed or 0)
+        return not trial or run.label.digest in (None, *(trial.label(one).digest for one in trial.candidates[name]))
+
+    kept = []
+    for name, own in first.candidates.items():
+        runs = map(read_history, filter(has_former_defaults, out.glob(f"{stems[name]}-seed*")))
+        has_begun = (is_former_sweep and len(own) > 1) or any(goes_on(name, run) for run in runs)
+        if has_begun and any(getattr(first.strategy(one, first.max_seconds), EDITION_KEY, None) for one in own):
+            kept.append(name)
+            log.warning("%s keeps the defaults with which it began. Another --out would get safer ones.", name)
+    for trial in trials:
+        trial.with_former_defaults = kept
 
 
 def as_begun(candidate: Candidate, folder: Path) -> Candidate:

@@ -72,7 +72,8 @@ class Comparison:
             earlier.refuse_run_folder(self._folder(out, name, trial.seed), self._spec.resume)
         if self._spec.resume:
             earlier.refuse_other_task(self.first, out)
-            earlier.keep_outages([*self._trials, *self._tuning_trials], out)
+            earlier.keep_outages(trials := [*self._trials, *self._tuning_trials], out)
+            earlier.keep_defaults(trials, self._stems, out, self.is_tuned and Scores(out).has_former_defaults)
         earlier.refuse_other_encoding(out, self.first.encoding)
         if self.is_tuned and not (out / SCORES_FILE).exists():  # a sweep of ours writes that first
             for path in filter(Path.exists, (out / TUNING_FILE, out / BEST_FILE)):

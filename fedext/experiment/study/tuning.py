@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError, cause_in
+from fedext.core.stored import EDITION, EDITION_KEY
 from fedext.core.target import lower_is_better
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
@@ -47,10 +48,15 @@ class Scores:
     def __init__(self, folder: Path) -> None:
         self._path = folder / SCORES_FILE
         try:
-            stored = read_json(self._path, FORMAT_VERSION)["scores"] if self._path.exists() else {}
-            self._scores = {key: Score(**fields) for key, fields in stored.items()}
+            new = {"format": FORMAT_VERSION, EDITION_KEY: EDITION, "scores": {}}
+            self._document: dict[str, Any] = read_json(self._path, FORMAT_VERSION) if self._path.exists() else new
+            self._scores = {key: Score(**fields) for key, fields in self._document["scores"].items()}
         except (KeyError, TypeError, AttributeError):
             raise SettingError(f"{self._path} is damaged. Remove it, and the tuning is done again.") from None
+
+    @property
+    def has_former_defaults(self) -> bool:
+        return EDITION_KEY not in self._document
 
     def get(self, key: str, give_up_at: float | None) -> Score | None:
         score = self._scores.get(key)
@@ -60,7 +66,7 @@ class Scores:
     def add(self, scores: Mapping[str, Score]) -> None:
         self._scores |= scores
         stored = {key: {k: v for k, v in asdict(score).items() if v is not None} for key, score in self._scores.items()}
-        write_json(self._path, {"format": FORMAT_VERSION, "scores": stored})
+        write_json(self._path, self._document | {"scores": stored})
 
 
 @dataclass
