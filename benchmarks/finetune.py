@@ -7,8 +7,8 @@ task is what a SuperNode pays every time, apart from imports, and the later ones
 import argparse
 import csv
 import multiprocessing
-import os
 import re
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +26,11 @@ from flwr.clientapp import ClientApp
 from torch.utils.data import DataLoader
 
 SAMPLE = Path(__file__).parents[1] / "examples" / "tickets.csv"
-MODELS = {"distilbert/distilbert-base-uncased": "team", "distilbert/distilgpt2": None}  # with the label, if any
+# Each with its label, if any, and the layers that get adapters.
+MODELS = {
+    "distilbert/distilbert-base-uncased": ("team", ("q_lin", "v_lin")),
+    "distilbert/distilgpt2": (None, ("c_attn",)),
+}
 CONFIG: dict[str, Any] = {"local-steps": 10, "batch-size": 8, "lr": 1e-3}
 RANK = 8
 
@@ -36,7 +40,9 @@ Contender = tuple[ClientApp, Callable[[], ArrayRecord]]
 def stock(name: str, keeps_model: bool) -> Contender:
     """Users load the model in the handler. A careful one keeps it between tasks."""
     hf: Any = transformers
-    tokenizer, label = hf.AutoTokenizer.from_pretrained(name), MODELS[name]
+    hf.logging.set_verbosity_error()
+    hf.logging.disable_progress_bar()
+    tokenizer, (label, layers) = hf.AutoTokenizer.from_pretrained(name), MODELS[name]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     with SAMPLE.open(newline="") as file:
         rows = list(csv.DictReader(file))
@@ -54,7 +60,9 @@ def stock(name: str, keeps_model: bool) -> Contender:
         else:
             base = hf.AutoModelForCausalLM.from_pretrained(name)
         task = "SEQ_CLS" if label else "CAUSAL_LM"
-        lora = peft.LoraConfig(task_type=task, r=RANK, lora_alpha=2 * RANK, fan_in_fan_out=not label)
+        lora = peft.LoraConfig(
+            task_type=task, r=RANK, target_modules=list(layers), lora_alpha=2 * RANK, fan_in_fan_out=not label
+        )
         return peft.get_peft_model(base, lora)
 
     def adapters(model: Any) -> ArrayRecord:
@@ -85,7 +93,10 @@ def ours(name: str) -> Contender:
     from fedext.experiment.setup.inputs import load_data
     from fedext.experiment.setup.recipe import Recipe
 
-    spec = Spec(dataset=str(SAMPLE), text_column="message", label=MODELS[name], model=f"hf:{name}", lora_rank=RANK)
+    label, layers = MODELS[name]
+    spec = Spec(
+        dataset=str(SAMPLE), text_column="message", label=label, model=f"hf:{name}", lora_rank=RANK, lora_targets=layers
+    )
     recipe = Recipe.of(spec, data := load_data(spec))
     client = recipe.judge(recipe.client_app([data.train], [], "cpu"), "cpu")
     return client, client.initial_arrays
@@ -100,23 +111,36 @@ CONTENDERS: dict[str, Callable[[str], Contender]] = {
 
 def request_of(contender: str, name: str) -> RecordDict:
     arrays = CONTENDERS[contender](name)[1]()
-    config = ConfigRecord(CONFIG | getattr(arrays, "config", {}))
+    config = ConfigRecord({**CONFIG, **getattr(arrays, "config", {})})
     return RecordDict({"arrays": ArrayRecord(dict(arrays)), "config": config})
 
 
+def megabytes(field: str) -> float:
+    (kibibytes,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
+
+
 def measure(contender: str, name: str, request: RecordDict, tasks: int) -> list[float]:
-    """Return the seconds of the first task and of a later one, and the megabytes at the peak, down and up."""
+    """Return the seconds of the first task and of a later one, and the megabytes at both peaks, down and up."""
     app, context = CONTENDERS[contender](name)[0], Context(1, 1, {"partition-id": 0}, RecordDict(), {})
-    seconds = []
+    seconds, allocated = [], [0.0]
+
+    def watch() -> None:
+        """Weights are mapped from their file, and the kernel keeps no peak that leaves such pages out."""
+        while True:
+            allocated[0] = max(allocated[0], megabytes("RssAnon"))
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
     for task in range(tasks):
         torch.manual_seed(task)
-        message = Message(request, metadata=Metadata(1, f"{task}", 0, 1, "", "", time.time(), 3600, "train"))
+        metadata = Metadata(1, f"{task}", 0, 1, "", "", time.time(), 3600, "train")
+        message = Message(request, metadata=metadata)  # type: ignore[call-overload]
         start = time.perf_counter()
         reply = app(message, context).content
         seconds.append(time.perf_counter() - start)
-    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     sizes = [sum(record.count_bytes() for record in content.values()) / 1e6 for content in (request, reply)]
-    return [seconds[0], median(seconds[1:]), int(peak) * 1024 / 1e6, *sizes]
+    return [seconds[0], median(seconds[1:]), megabytes("VmHWM"), allocated[0], *sizes]
 
 
 def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -130,9 +154,8 @@ def main() -> None:
     parser.add_argument("--tasks", type=int, default=6, help="in each process; at least 2")
     parser.add_argument("--repeats", type=int, default=3, help="processes for each contender, which take turns")
     options = parser.parse_args()
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    print("| Model | Client | First task, s | Later task, s | Peak memory, MB | Download, MB | Upload, MB |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Model | Client | First task, s | Later task, s | Peak, MB | Without mapped files | Down, MB | Up, MB |")
+    print("|---|---|---|---|---|---|---|---|")
     for name in options.model or MODELS:
         requests = {contender: request_of(contender, name) for contender in CONTENDERS}
         runs = [
@@ -143,8 +166,8 @@ def main() -> None:
             for _ in range(options.repeats)
         ]
         for contender, own in zip(CONTENDERS, zip(*runs, strict=True), strict=True):
-            first, later, peak, down, up = map(median, zip(*own, strict=True))
-            cells = f"{first:.2f} | {later:.2f} | {peak:.0f} | {down:.3f} | {up:.3f}"
+            first, later, peak, allocated, down, up = map(median, zip(*own, strict=True))
+            cells = f"{first:.2f} | {later:.2f} | {peak:.0f} | {allocated:.0f} | {down:.3f} | {up:.3f}"
             print(f"| {name.rpartition('/')[2]} | {contender} | {cells} |", flush=True)
 
 

@@ -1,6 +1,5 @@
 """A CSV file with a column of text as a data set, on the server and on a device."""
 
-import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -45,8 +44,7 @@ def read_device_texts(path: Path, encoding: Mapping[str, Any], tokenizer: Tokeni
 
 
 def texts_of(table: Table, column: int) -> list[str]:
-    texts = [unicodedata.normalize("NFC", cell) for cell in table.cells(column)]
-    if not all(texts):
+    if not all(texts := table.cells(column)):
         raise table.error(texts.index(""), f"{table.names[column]} is empty. Fill it in, or remove the row.")
     return texts
 

@@ -1,6 +1,7 @@
 """Texts as a pretrained model's examples. A row of tokens is filled up with -1, and a row of targets with -100."""
 
 import json
+import unicodedata
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -40,6 +41,11 @@ def collate(examples: list[Any], padding: int) -> tuple[dict[str, Tensor], Tenso
 def _masked(tokens: Tensor, padding: int) -> dict[str, Tensor]:
     tokens = tokens[:, : int((tokens != _EMPTY).sum(1).max())].long()
     return {"input_ids": tokens.where(tokens != _EMPTY, padding), "attention_mask": (tokens != _EMPTY).long()}
+
+
+def _plain(text: str) -> str:
+    """Make alike what looks alike. JSON can also hold half a surrogate pair, which no tokenizer takes."""
+    return unicodedata.normalize("NFC", text.encode(errors="replace").decode()).replace("\xa0", " ").strip()
 
 
 class Tokenizer:
@@ -138,7 +144,8 @@ class Tokenizer:
         """What looks like a special token in a user's text stays text."""
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False} | options
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            yield from self._inner(list(texts[start : start + _TEXTS_AT_ONCE]), **options)["input_ids"]
+            plain = [*map(_plain, texts[start : start + _TEXTS_AT_ONCE])]
+            yield from self._inner(plain, **options)["input_ids"]
 
     def _for_label(self, texts: Sequence[str]) -> Tensor:
         rows = self._filled(len(texts), _EMPTY)

@@ -1,7 +1,5 @@
 """Texts as examples: what a model is shown, and what it is asked."""
 
-import unicodedata
-
 import pytest
 import torch
 
@@ -124,6 +122,16 @@ def test_a_device_holds_out_the_rows_that_the_server_tests_on(models, tmp_path):
         read_device_texts(tmp_path / "all.csv", whole.encoding, Tokenizer(models["albert"]))
 
 
+def test_texts_that_look_alike_have_the_same_tokens(tmp_path):
+    from tokenizers import Tokenizer as Inner
+    from tokenizers import models
+
+    model, inner = save_model(tmp_path, "gpt2"), Inner(models.BPE({c: n for n, c in enumerate("aeé \xa0\u0301")}, []))
+    inner.save(str(tmp_path / "tokenizer.json"))
+    data = for_words(model, ["é a", " e\u0301\xa0a "])
+    assert [y[y >= 0].tolist() for _, y in data.train] == [[2, 3, 0]] * 2
+
+
 def test_another_vocabulary_is_refused(models):
     encoding = for_words(models["gpt2"], ["a"]).encoding
     encoding["text"]["vocabulary"] += 1
@@ -135,7 +143,7 @@ def test_quoted_text_keeps_its_commas_and_lines_and_an_empty_one_names_its_line(
     (path := tmp_path / "a.csv").write_text("id;text\r\n" + '1;"a cat,\r\na dog"\r\n' * 5, "utf-16")
     data = read_text_table(path, "text", None, None, Tokenizer(models["gpt2"]))
     assert {spelt(y) for _, y in data.train} == {"a cat , a dog"}
-    path.write_text(unicodedata.normalize("NFD", "id,text\n" + "1,é\n" * 5 + "2,\n"), "utf-8")
+    path.write_text("id,text\n" + "1,a\n" * 5 + "2,\n", "utf-8")
     with pytest.raises(SettingError, match="line 7: text is empty"):
         read_text_table(path, "text", None, None, Tokenizer(models["gpt2"]))
 

@@ -1,7 +1,6 @@
 """Data in the JSON layout of LEAF (Caldas et al., arXiv 1812.01097), whose users are the owners."""
 
 import json
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,10 +13,12 @@ import torch
 from torch import Tensor
 
 from fedext.core.errors import SettingError, cause_in
+from fedext.tables.names import lookalikes
 from fedext.tasks.data import HELD_OUT, MAX_CLASSES, Data, Indices, hold_out_each, refuse_too_large, standardised
 from fedext.tasks.loaders.folders import existing, files_under, read_text, subfolders
 from fedext.tasks.loaders.text import from_windows
 from fedext.tasks.tokens import Tokenizer
+from fedext.wire.flower import log
 
 _Example: TypeAlias = tuple[str, Any, Any]  # its user, x and y
 
@@ -139,7 +140,7 @@ def _text(example: _Example, source: object) -> str:
         x = x[-1]
     if not isinstance(x, str):
         raise SettingError(f"{source}: an x of {user!r} is not text, which --model hf: needs. Choose another model.")
-    return unicodedata.normalize("NFC", x.encode(errors="replace").decode())  # JSON can hold half a surrogate pair
+    return x
 
 
 def _labels(parts: list[list[_Example]], classes: Sequence[Any], source: object) -> tuple[list[Tensor], list[Any]]:
@@ -147,6 +148,8 @@ def _labels(parts: list[list[_Example]], classes: Sequence[Any], source: object)
     if {type(name) for own in names for name in own} not in ({int}, {str}, {bool}):
         raise SettingError(f"{source}: every y must be a class, and all of them whole numbers or all of them names.")
     found = sorted({name for own in names for name in own})
+    if pair := lookalikes(map(str, found)):
+        log.warning("%s has both %r and %r as y, which count as different.", source, *pair)
     number_of = {name: number for number, name in enumerate(classes or found)}
     for name in (name for name in found if name not in number_of):
         raise SettingError(
