@@ -296,3 +296,11 @@ def test_the_time_is_foretold_from_the_number_of_tasks_and_only_for_what_is_left
     assert said.startswith(f"Going by a few tasks, this will take about {9 + 15 + 2 * 9} minutes")
     compare(tmp_path, "own_app", APP, *options, "--strategy", "fedavgm", speeds=(1, 1, 2))
     assert f"about {9 + 9} minutes" in capsys.readouterr().out
+
+
+def test_a_slow_rehearsal_is_not_silent(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("fedext.experiment.setup.rehearsal._SILENT_SECONDS", 0)
+    wait = "import threading; [t.join() for t in threading.enumerate() if getattr(t, 'interval', 1) == 0]"
+    write_app(tmp_path, "slow_app", BOOSTED.replace("    w = message", f"    {wait}\n    w = message"))
+    assert main(["compare", "--app", "."]) == 2
+    assert capsys.readouterr().err.startswith("The app is still at a task")

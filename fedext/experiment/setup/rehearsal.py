@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from threading import Timer
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +20,7 @@ from fedext.runtime.work import WorkMeter
 from fedext.wire import flower, records
 
 _MOST_NODES, _TIMES = 4, 2  # the first time may load the data or compile the model, so it is the second that counts
-_ONCE_IS_ENOUGH_SECONDS = 120
+_SILENT_SECONDS, _ONCE_IS_ENOUGH_SECONDS = 60, 120
 
 
 @dataclass
@@ -102,6 +103,13 @@ def _arrays_in(content: RecordDict) -> list[Array]:
 
 @contextmanager
 def _timed(keep: Callable[[float], object]) -> Iterator[None]:
+    notice = Timer(
+        _SILENT_SECONDS, flower.log.warning, ["The app is still at a task, which tells how long all will take."]
+    )
+    notice.start()
     started = perf_counter()
-    yield
+    try:
+        yield
+    finally:
+        notice.cancel()
     keep(perf_counter() - started)
