@@ -11,7 +11,9 @@ from fedext.cli.terminal import users_line
 from fedext.core.errors import cause_in
 from fedext.core.target import PERSONAL, main_metric
 from fedext.runs.formats import format_metric, format_seconds
+from fedext.runs.training import TrainingScores
 from fedext.runtime.settings import EventCallback
+from fedext.runtime.work import ASSUMPTION
 
 _PLAIN_LINES = 4
 
@@ -42,7 +44,8 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Show it above the bars, and without a traceback."""
-        line = self._prefix + cause_in(text) + users_line(text)
+        prefix = "" if text.startswith(ASSUMPTION) else self._prefix  # that one holds for every run
+        line = prefix + cause_in(text) + users_line(text)
         if line not in self._warnings:  # a fleet's file is read once for each seed
             self._warnings.add(line)
             self._console.print(line, style="yellow", soft_wrap=not self._console.is_terminal)
@@ -58,23 +61,25 @@ class Progress:
     def watch(self, name: str, rounds: int | None, seconds: float | None) -> Iterator[EventCallback]:
         self._prefix = f"{name}: "
         bar = self._bars.add_task(name, total=1, status="starting")
-        score, lines_printed = "-", 0
-        # The server, or else the clients.
+        name_shown, score, lines_printed, training = self._metric, "-", 0, TrainingScores()
+        # The server, or else the clients. Their training counts only until either has given a score.
         scored_by = "federated_evaluate" if str(self._metric).startswith(PERSONAL) else None
 
         def on_event(event: Mapping[str, Any]) -> None:
-            nonlocal score, scored_by, lines_printed
-            if is_score := event["kind"] == scored_by or (scored_by is None and event["kind"].endswith("evaluate")):
-                scored_by, metrics = event["kind"], event["metrics"] or {}
-                self._metric = self._metric or main_metric(metrics)
-                shared = str(self._metric).removeprefix(PERSONAL)
-                score = format_metric(self._metric, metrics.get(self._metric, metrics.get(shared)))
-            elif event["kind"] not in ("aggregate", "end"):
+            nonlocal name_shown, score, scored_by, lines_printed
+            kind, trained = event["kind"], training.read(event)
+            is_evaluation = kind.endswith("evaluate") and scored_by in (None, kind)
+            if not (is_evaluation or kind in ("aggregate", "end")):
                 return
+            metrics = (event["metrics"] or {}) if is_evaluation else {} if scored_by else trained
+            metric = self._metric or main_metric(metrics) or ""
+            if is_score := bool({metric, metric.removeprefix(PERSONAL)} & metrics.keys()):
+                if is_evaluation:
+                    scored_by, self._metric = kind, metric
+                value = metrics.get(metric, metrics.get(metric.removeprefix(PERSONAL)))
+                name_shown, score = metric, format_metric(metric, value)
             done = max(event["time"] / seconds if seconds else 0, event["version"] / rounds if rounds else 0)
-            status = (
-                f"{format_seconds(event['time']):>9}  version {event['version']:>5}  {self._metric or ''} {score:>5}"
-            )
+            status = f"{format_seconds(event['time']):>9}  version {event['version']:>5}  {name_shown or ''} {score:>5}"
             self._bars.update(bar, completed=done, status=status)
             is_due = lines_printed + 1 <= done * _PLAIN_LINES < _PLAIN_LINES
             is_due &= is_score or score == "-"  # or the score would be an older version's

@@ -30,6 +30,8 @@ def advisable(ranking: Ranking) -> History | None:
     best, *others = ranking.standings
     if ranking.obstacle or not (others and ranking.first.label.target) or math.isinf(best.badness):
         return None
+    if ranking.baseline and ranking.baseline.badness == best.badness:  # a tie is no reason to change
+        best = ranking.baseline
     return None if _broken_nodes(ranking) or _too_easy(ranking) else best.runs[0]
 
 
@@ -45,9 +47,16 @@ def _broken_nodes(ranking: Ranking) -> str:
 def _too_easy(ranking: Ranking) -> str:
     best, *others = ranking.standings
     updates = range_of(best.costs("updates"))
-    if not (others and updates and updates.median <= _FEWEST_UPDATES):
-        return ""
-    return f"It took no more than {_FEWEST_UPDATES} updates, so the target is too easy to rank by."
+    if others and updates and updates.median <= _FEWEST_UPDATES:
+        return f"It took no more than {_FEWEST_UPDATES} updates, so the target is too easy to rank by."
+    if others and all(map(_is_there_at_once, ranking.runs)):
+        return "Every run met the target when it was first scored, so that is too easy to rank by."
+    return ""
+
+
+def _is_there_at_once(run: History) -> bool:
+    trained = [score for score in run.scores_of(run.metric) if score.version]
+    return len(trained) > 1 and run.at_target == trained[0]
 
 
 def _over_seeds(ranking: Ranking) -> str:

@@ -12,6 +12,7 @@ from fedext.core.stored import Resumable
 from fedext.wire.flower import log
 
 PLACES = 2**32  # more than there are devices
+ASSUMPTION = "The virtual clock assumes"
 _REPORTING_WORK = [key for key, declared in keys.DECLARED.items() if declared.reports_work]
 
 
@@ -90,7 +91,7 @@ class WorkMeter(Resumable):
     def _assume(self, key: str, default: int) -> int:
         if key not in self._assumed:
             self._assumed.add(key)
-            log.warning("The virtual clock assumes %s = %d. Put the true value into train_config.", key, default)
+            log.warning("%s %s = %d. Put the true value into train_config.", ASSUMPTION, key, default)
         return default
 
 

@@ -222,6 +222,7 @@ def test_an_app_is_compared_by_its_training_loss(tmp_path, capsys, name, code, o
     said = capsys.readouterr()
     assert "train_loss does. It comes from training" in said.err
     assert "fail" not in said.err
+    assert re.search(r"^fedavg .* version +3  train_loss +1$", said.err, re.MULTILINE)
     assert "In your ServerApp" in said.out
 
 
@@ -304,3 +305,21 @@ def test_a_slow_rehearsal_is_not_silent(tmp_path, capsys, monkeypatch):
     write_app(tmp_path, "slow_app", BOOSTED.replace("    w = message", f"    {wait}\n    w = message"))
     assert main(["compare", "--app", "."]) == 2
     assert capsys.readouterr().err.startswith("The app is still at a task")
+
+
+@pytest.mark.usefixtures("no_page")
+def test_an_app_that_learns_nothing_gets_no_advice_and_each_warning_once(tmp_path, capsys, caplog):
+    code = APP.replace('"share": 0.5', '"share": 0.0')
+    write_app(tmp_path, "stuck_app", code)
+    (project := Path("pyproject.toml")).write_text(project.read_text().replace("batch-size = 5", ""))
+    assert main(["compare", "--app", ".", "--clients", "4", "--strategy", "fedavg", "--strategy", "fedasync"]) == 0
+    said = capsys.readouterr()
+    assert "Every run met the target when it was first scored" in said.out
+    assert "ServerApp" not in said.out
+    assert (said.err + caplog.text).count("assumes batch-size = 32") == 1
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_tie_with_fedavg_is_no_reason_to_change(tmp_path, capsys):
+    compare(tmp_path, "own_app", APP, "--strategy", "fedavgm", "--strategy", "fedavg", "--target", "3", speeds=(1, 1))
+    assert "Flower's own FedAvg serves this app best." in capsys.readouterr().out

@@ -55,11 +55,11 @@ def only_our_warnings(hear: Callable[[str], object]) -> Iterator[None]:
                 hear(record.getMessage())
 
     logger = logging.getLogger("flwr")
-    handlers, level = logger.handlers, logger.level
-    logger.handlers = [Relay()]
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [Relay()], False  # importing Opacus gives the root a handler, which would echo
     logger.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        logger.handlers = handlers
+        logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
