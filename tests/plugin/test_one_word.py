@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedext.cli import main
 from fedext.core.errors import RunError, SettingError
-from fedext.deploy.server.supervisor import Server, _digest
+from fedext.deploy.server.supervisor import Server, _digest, relaying
 from fedext.experiment.setup.flower_app import read_app
 from fedext.runs.history import read_history
 from fedext.strategies import FedAsync, FedBuff, FedOpt
@@ -213,3 +213,17 @@ def test_a_simulated_run_is_not_taken_for_the_apps(capsys):
     play(FedOpt(), [1], num_rounds=1, out="o")
     assert main(["deploy", "local", "--app", "app", "--out", "o"]) == 2
     assert "already holds a run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("error", "shown"), [("fedext.core.errors.SettingError: no", 1), ("KeyError: 'lr'", 4)])
+def test_a_deployment_shows_the_traceback_of_a_bug_and_not_of_a_refusal(error, shown):
+    said = []
+    with relaying(said.append) as relay:
+        for line in (
+            "\x1b[92mINFO \x1b[0m:      Version 1",
+            "ERROR :  ServerApp raised an exception",
+            "Traceback",
+            error,
+        ):
+            relay(line)
+    assert (said[0], len(said)) == ("Version 1", shown)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import subprocess
 import time
@@ -139,7 +140,8 @@ class Server:
             if absent:
                 self._say(f"Starting without {', '.join(sorted(absent))}, which can join later.")
             run_id = self._submit()
-            with Child(["flwr", "log", run_id, "--stream"], self._environment, self._relay) as log:
+            command = ["flwr", "log", run_id, "--stream"]
+            with relaying(self._say) as relay, Child(command, self._environment, relay) as log:
                 while (outcome := control.outcome(run_id)) is None:
                     self._watch(superlink, control)
                 log.wait(5)
@@ -200,14 +202,28 @@ class Server:
             raise SettingError(f"Flower refused the app: {' '.join(str(answer['error-message']).split())}")
         return int(answer["run-id"])
 
-    def _relay(self, line: str) -> None:
-        self._say(re.sub(r"^INFO *: +", "", _DECORATION.sub("", line)))
-
     def describe(self, fingerprint: str) -> dict[str, Any]:
         """Answer the check of a device. One whose key is unknown is told no more than that."""
         is_known = fingerprint in map(credentials.fingerprint, self._keys.values())
         known = {"flwr": self._version, "fedext": metadata.version("fedext"), "needs": self._submission.needs}
         return {"is_known": is_known} | (known if is_known else {})
+
+
+@contextmanager
+def relaying(say: Callable[[str], object]) -> Iterator[Callable[[str], None]]:
+    """Pass on a ServerApp's log, but for the traceback of a refusal of ours, whose one line the command ends with."""
+    failure: list[str] = []
+
+    def relay(line: str) -> None:
+        line = re.sub(r"^INFO *: +", "", _DECORATION.sub("", line))
+        (failure.append if failure or line.endswith("ServerApp raised an exception") else say)(line)
+
+    try:
+        yield relay
+    finally:
+        if os.getenv("FEDEXT_TRACEBACK") or not any(line.startswith(RunError.__module__) for line in failure):
+            for line in failure:
+                say(line)
 
 
 def _judge(outcome: str, details: str) -> None:
