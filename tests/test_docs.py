@@ -1,6 +1,8 @@
 import inspect
+import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import pytest
 from docs import options
 from fedext import strategies
 from fedext.cli import main
+from fedext.store.folder import read_events
 from fedext.strategies import EventStrategy
+from tests.report.runs import read_csv
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *ROOT.glob("[de]*/README.md"), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -70,10 +74,32 @@ def test_every_complete_command_runs(line, tmp_path, monkeypatch):
     arguments = shlex.split(line)[1:]
     if "--data-dir" in arguments:
         pytest.skip("tests/cli/test_fashion_mnist.py runs this one")
+    if "--lora-rank" in arguments:
+        pytest.skip("the next test runs this one")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert main(arguments) == 0
+
+
+@pytest.mark.slow
+def test_the_fine_tuning_command_learns_and_its_adapter_answers(tmp_path):
+    """It is cut short, and has a process of its own, which may download the model."""
+    (line,) = (line for line in COMMANDS if "--lora-rank" in line)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "new.csv").write_text("message\nThe courier has lost my parcel.\nI cannot log in with my password.\n")
+    shorter = "--partition iid --clients 2 --concurrency 1 --strategy fedavg --rounds 4 --evaluate-every 0"
+    for command in (f"{line} {shorter}", "fedext predict runs/tickets new.csv --out answers.csv"):
+        environment = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+        subprocess.run(
+            [sys.executable, "-m", *shlex.split(command)], cwd=tmp_path, env=environment, check=True, timeout=900
+        )
+    assert [row["prediction"] for row in read_csv(tmp_path / "answers.csv")] == ["delivery", "account"]
+    events = list(read_events(tmp_path / "runs/tickets/fedavg-seed0"))
+    assert [event["metrics"]["accuracy"] for event in events if event["kind"] == "evaluate"][-1] > 0.6  # chance is 0.2
+    weights = 6 * 2 * (2 * 8 * 768) + 769 * 768 + 769 * 5  # two adapters in each of six blocks, and the head
+    for event in (event for event in events if event["kind"] in ("dispatch", "arrival")):
+        assert event["bytes"] == pytest.approx(4 * weights, rel=0.01)
 
 
 def test_the_table_of_options_is_the_one_that_their_declarations_give():
