@@ -76,6 +76,9 @@ def narrow(array: Tensor, dtype: np.dtype[Any]) -> Tensor:
     """Cast to a model's dtype. A value too large for it stays finite."""
     array = np.asarray(array)
     if dtype.kind == "f" and array.dtype.itemsize > dtype.itemsize:
+        with np.errstate(over="ignore"):
+            if np.isfinite(narrowed := array.astype(dtype)).all():  # as nearly always, and clipping is slow
+                return narrowed
         largest = float(np.finfo(dtype).max)
         array = np.where(np.isinf(array), array, np.clip(array, -largest, largest))
     return array.astype(dtype, copy=False)
