@@ -2,7 +2,8 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -21,6 +22,7 @@ from fedext.wire.flower import log
 from fedext.wire.packing import FirstArrays
 
 _FIXED_SEED = 0  # for what does not travel, so that every process draws the same
+_SAMPLED = 16
 _BUILDING = threading.Lock()  # in real time, the server evaluates in a thread of its own
 
 
@@ -57,8 +59,8 @@ class WholeModels:
     def kept_home(self, device: torch.device) -> frozenset[str]:
         return frozenset()
 
-    def check_trained(self, model: nn.Module) -> None:
-        """Nothing is shared between tasks, so nothing can have been spoilt."""
+    def guarding(self, device: torch.device) -> AbstractContextManager[None]:
+        return _untouched(self._source)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,6 @@ class _Base:
     travelling: list[str]
     kept_home: frozenset[str]
     digest: str
-    versions: dict[str, int]
 
     @classmethod
     def of(cls, source: nn.Module | Callable[[], nn.Module], device: torch.device) -> "_Base":
@@ -76,8 +77,7 @@ class _Base:
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise SettingError("Every weight of the model is frozen, so there is nothing to train.")
         digest, travelling = _digest(_at_home(model)), list(_travelling(model))
-        versions = {name: p._version for name, p in model.to(device).named_parameters() if not p.requires_grad}
-        return cls(model, travelling, frozenset(model.state_dict().keys() - travelling), digest, versions)
+        return cls(model.to(device), travelling, frozenset(model.state_dict().keys() - travelling), digest)
 
 
 _BASES: WeakValueDictionary[tuple[Any, torch.device], _Base] = WeakValueDictionary()
@@ -108,7 +108,7 @@ class SharedBase:
     def loaded(self, arrays: ArrayRecord, device: torch.device) -> nn.Module:
         base = self._base(device)
         own = Names(base.model, base.travelling).by_name(arrays)
-        if own is None or len(own) != len(base.travelling):
+        if own is None or len(set(own.values())) != len(base.travelling):
             raise SettingError(
                 f'With exchange="trainable" this client takes {len(base.travelling)} arrays, such as '
                 f"{base.travelling[0]!r}, but it got {len(arrays)}, such as {next(iter(arrays), None)!r}. Start the "
@@ -135,15 +135,15 @@ class SharedBase:
     def kept_home(self, device: torch.device) -> frozenset[str]:
         return self._base(device).kept_home
 
-    def check_trained(self, model: nn.Module) -> None:
-        assert self._held is not None
-        for name, version in self._held.versions.items():
-            if model.get_parameter(name)._version != version:
-                self._held = None
-                _BASES.clear()
-                raise SettingError(
-                    f'Training changed {name!r}, which is frozen and would not travel. Use exchange="all".'
-                )
+    @contextmanager
+    def guarding(self, device: torch.device) -> Iterator[None]:
+        try:
+            with _untouched(self._source), _untouched(self._base(device).model):
+                yield
+        except _Touched:
+            self._held = None
+            _BASES.clear()
+            raise
 
     def _base(self, device: torch.device) -> _Base:
         # Builders that are frozen dataclasses can be compared, so all the clients of a study share one base.
@@ -164,13 +164,44 @@ def _built(source: nn.Module | Callable[[], nn.Module], shares_frozen_on: torch.
     return model
 
 
+class _Touched(SettingError):
+    pass
+
+
+@contextmanager
+def _untouched(original: object) -> Iterator[None]:
+    """Make sure that a task on a copy does not reach the model that it was copied from."""
+    parameters = dict(original.named_parameters()) if isinstance(original, nn.Module) else {}
+    before = {name: _stamp(parameter) for name, parameter in parameters.items()}
+    yield
+    for name, parameter in parameters.items():
+        if _stamp(parameter) != before[name]:
+            raise _Touched(
+                f"A function within the model, such as a lambda or a hook, holds on to {name!r}, so no copy can train "
+                'it. Make that a method, or give a function that builds the model, with exchange="all".'
+                if parameter.requires_grad
+                else f'Training changed {name!r}, which is frozen and would not travel. Use exchange="all".'
+            )
+
+
+def _stamp(parameter: nn.Parameter) -> object:
+    """A change through `.data` leaves the version as it was, so some of the values are looked at too."""
+    if parameter.requires_grad:
+        return parameter.grad is not None and (id(parameter.grad), parameter.grad._version)
+    values = parameter.detach().flatten()
+    return parameter._version, repr(values[:: 1 + len(values) // _SAMPLED].tolist())
+
+
 def _has_constants(model: nn.Module) -> bool:
     """Say whether it has arrays outside its state dict, such as fixed random features."""
-    return any(
-        module._non_persistent_buffers_set
-        or any(isinstance(v, np.ndarray | torch.Tensor) for v in vars(module).values())
-        for module in model.modules()
-    )
+    own = (value for module in model.modules() for name, value in vars(module).items() if name != "_buffers")
+    return any(module._non_persistent_buffers_set for module in model.modules()) or any(map(_holds_array, own))
+
+
+def _holds_array(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_array, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, np.ndarray | torch.Tensor) and not isinstance(value, nn.Parameter)
 
 
 def _at_home(model: nn.Module) -> dict[str, torch.Tensor]:

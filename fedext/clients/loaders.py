@@ -1,6 +1,7 @@
 """Batches from a user's own DataLoader."""
 
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from itertools import chain, islice
 from operator import itemgetter
@@ -36,6 +37,11 @@ class LoaderBatches:
     ) -> None:
         if not isinstance(loader.dataset, Sized):
             raise SettingError("The loader's data set must have a length, which is the client's num-examples.")
+        if type(loader.batch_sampler).__name__ == "BatchSplittingSampler":
+            raise SettingError(
+                "Under Opacus's BatchMemoryManager a batch is no step, so steps cannot be counted. Pass the loader "
+                'itself, and save memory with grad_sample_mode="ghost" or a smaller batch.'
+            )
         self._loader, self._unpack, self._device, self._state = loader, unpack, device, state
         sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         if isinstance(sampler, list | tuple) and sampler is loader.batch_sampler:
@@ -47,9 +53,11 @@ class LoaderBatches:
         draws_from_all = isinstance(sampler, RandomSampler | WeightedRandomSampler) or not isinstance(sampler, Sized)
         self.examples = len(loader.dataset) if draws_from_all else min(len(sampler), len(loader.dataset))
         is_random = isinstance(sampler, RandomSampler | SubsetRandomSampler | WeightedRandomSampler)
-        self._may_repeat = not is_random or sampler.generator is not None
-        stored: Any = state.get(_POSITION_KEY, {"batch": 0})
-        self._first = stored["batch"] % max(1, len(loader)) if self._may_repeat else 0
+        # A shuffle is new unless the handler seeds PyTorch each time.
+        is_shuffled = is_random and sampler.generator is None
+        self._order = zlib.crc32(torch.get_rng_state().numpy().data) if is_shuffled else 0
+        stored: Any = state.get(_POSITION_KEY, {"order": None})
+        self._first = stored["batch"] % max(1, len(loader)) if stored["order"] == self._order else 0
 
     @property
     def batch_size(self) -> int:
@@ -60,8 +68,8 @@ class LoaderBatches:
 
     def advance(self, steps: int) -> None:
         position = (self._first + steps) % len(self._loader)
-        if self._may_repeat and position != self._first:
-            self._state[_POSITION_KEY] = MetricRecord({"batch": position})
+        if position != self._first:
+            self._state[_POSITION_KEY] = MetricRecord({"batch": position, "order": self._order})
 
     def sample(self, count: int, size: int) -> Iterator[Batch]:
         with torch.random.fork_rng(devices=[]):  # leave the training's shuffle as it would have been

@@ -35,35 +35,51 @@ def forward(model: nn.Module, inputs: Any) -> Any:
 
 
 def loss_on(model: nn.Module, batch: Batch, loss: Loss) -> torch.Tensor:
-    return _loss_of(forward(model, batch[0]), batch, loss)
+    return _loss_of(model, forward(model, batch[0]), batch, loss)
 
 
-def _loss_of(outputs: Any, batch: Batch, loss: Loss) -> torch.Tensor:
+def _loss_of(model: nn.Module, outputs: Any, batch: Batch, loss: Loss) -> torch.Tensor:
     """A loss of the user's own gets the outputs as they are. PyTorch's would not know what to do with them."""
     if loss is classification_loss:
         own = getattr(outputs, "loss", None)  # a Hugging Face model that was given the labels
-        return loss(*_lined_up(outputs, batch)) if own is None else own
-    is_torchs = (getattr(getattr(loss, "func", loss), "__module__", None) or "").startswith("torch.nn")
-    if is_torchs and hasattr(outputs, "logits"):
-        return loss(*_lined_up(outputs, batch, has_classes=outputs.logits.shape != batch[1].shape))
+        return loss(*_lined_up(model, outputs, batch, loss)) if own is None else own
+    if hasattr(outputs, "logits") and is_torchs(loss):
+        return loss(*_lined_up(model, outputs, batch, loss))
     return loss(outputs, batch[1])
 
 
-def _lined_up(outputs: Any, batch: Batch, has_classes: bool = True) -> tuple[Any, Any]:
+def is_torchs(loss: Loss) -> bool:
+    return (getattr(getattr(loss, "func", loss), "__module__", None) or "").startswith("torch.nn")
+
+
+def option_of(loss: Loss, name: str, default: Any = None) -> Any:
+    """Read it from a module, or from a `partial` of a function."""
+    return getattr(loss, "keywords", {}).get(name, getattr(loss, name, default))
+
+
+def _lined_up(model: nn.Module, outputs: Any, batch: Batch, loss: Loss) -> tuple[Any, Any]:
     """Return scores with the classes along their second dimension, and labels as PyTorch's losses take them."""
     scores, (inputs, targets) = getattr(outputs, "logits", outputs), batch
-    if not (has_classes and isinstance(scores, torch.Tensor) and isinstance(targets, torch.Tensor)):
+    if not (isinstance(scores, torch.Tensor) and isinstance(targets, torch.Tensor) and scores.ndim == targets.ndim + 1):
         return scores, targets
-    if scores.ndim == targets.ndim + 1 > 1 and scores.shape[-1] == 1:  # a regression with one output
+    if scores.ndim > 1 and scores.shape[-1] == 1:  # a regression with one output
         return (scores, targets) if scores is outputs else (scores.squeeze(-1), targets)
-    if scores.ndim == targets.ndim + 1 and targets.dtype != torch.long and torch.equal(targets, targets.long()):
+    if targets.dtype != torch.long and torch.equal(targets, targets.long()):
         targets = targets.long()
-    has_classes_last = scores.ndim == 3 and targets.shape == scores.shape[:2]
-    if not has_classes_last or (scores is outputs and scores.shape[1] == scores.shape[2]):
+    if scores.ndim != 3 or targets.shape != scores.shape[:2]:
+        return scores, targets
+    if scores is outputs and scores.shape[1] == scores.shape[2] and not _has_classes_last(model, scores):
         return scores, targets
     if "CausalLM" in type(outputs).__name__ and _repeats(inputs, targets):  # Hugging Face's models shift such labels
-        targets = nn.functional.pad(targets[:, 1:], (0, 1), value=PADDING)
+        targets = nn.functional.pad(targets[:, 1:], (0, 1), value=option_of(loss, "ignore_index", PADDING))
     return scores.flatten(0, 1), targets.flatten()
+
+
+def _has_classes_last(model: nn.Module, scores: torch.Tensor) -> bool:
+    """With as many classes as positions the shape cannot tell. A linear layer puts them last, unless transposed."""
+    last = [module for module in model.modules() if next(module.parameters(recurse=False), None) is not None][-1:]
+    widths = [getattr(module, "out_features", getattr(module, "embedding_dim", None)) for module in last]
+    return widths == [scores.shape[2]] and scores.stride(2) == 1
 
 
 def _repeats(inputs: Any, targets: torch.Tensor) -> bool:
@@ -123,19 +139,19 @@ def scores_on(model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss
     total_loss, total_weight, correct, labelled, surprise, tokens = 0.0, 0.0, 0, 0, 0.0, 0
     for batch, size in batches:
         outputs, weight = forward(model, batch[0]), float(size)
-        scores, targets = _lined_up(outputs, batch)
+        scores, targets = _lined_up(model, outputs, batch, loss)
         if _classifies(scores, targets) and (loss is classification_loss or not batch[1].is_floating_point()):
-            known = (targets >= 0) & (targets != getattr(loss, "ignore_index", PADDING))
+            known = (targets >= 0) & (targets < scores.shape[1]) & (targets != option_of(loss, "ignore_index", PADDING))
             correct += int((scores.argmax(1) == targets)[known].sum())
             labelled += int(known.sum())
-            by_class = loss.weight if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
+            by_class = option_of(loss, "weight") if is_torchs(loss) else None
             weight = float(known.sum() if by_class is None else by_class[targets[known]].sum())
             if batch[1].ndim == 2:
                 each = nn.functional.cross_entropy(scores.float(), targets.where(known, PADDING), reduction="sum")
                 surprise, tokens = surprise + float(each), labelled
         if weight:
-            is_sum = getattr(loss, "reduction", None) == "sum"
-            total_loss += float(_loss_of(outputs, batch, loss)) * (1 if is_sum else weight)
+            is_sum = option_of(loss, "reduction") == "sum"
+            total_loss += float(_loss_of(model, outputs, batch, loss).detach()) * (1 if is_sum else weight)
             total_weight += weight
     results = {"loss": total_loss / total_weight} if total_weight else {}
     results |= {"perplexity": math.exp(min(surprise / tokens, _LARGEST_EXPONENT))} if tokens else {}

@@ -53,13 +53,19 @@ def copy_of(model: nn.Module, shares_frozen: bool = False) -> nn.Module:
 def held_in_eval(model: nn.Module) -> Iterator[nn.Module]:
     """Yield the parts that were put into evaluation mode to stay there: frozen ones, and batch norms.
 
-    A part that also has weights to train is in that mode by chance, as any model is that Hugging Face has loaded.
+    A part that also has weights to train may be in that mode by chance, as any is that Hugging Face has loaded.
     """
     for child in model.children() if model.training else ():
         if child.training:
             yield from held_in_eval(child)
-        elif hasattr(child, "running_mean") or not any(p.requires_grad for p in child.parameters()):
+        elif hasattr(child, "running_mean") or _is_frozen(child):
             yield child
+        else:
+            yield from (norm for norm in child.modules() if hasattr(norm, "running_mean") and _is_frozen(norm))
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 def set_training(model: nn.Module) -> None:

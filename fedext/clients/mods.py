@@ -25,7 +25,7 @@ FORMAT_VERSION = 1  # of a node's state
 def compression_mod(message: Message, context: Context, call_next: CallNext) -> Message:
     """Compress the upload as the server's `compression` says. Without that setting it does nothing.
 
-    Put it before mods that change the reply's arrays, as Flower's privacy mods do, and after those that keep the
+    Put it before mods that change the reply's arrays, as Flower's `LocalDpMod` does, and after those that keep the
     state or time the reply. `simulate` and a `TorchClient` do its work by themselves.
     """
     if (unpacked := Unpacked.of(message)) is None:

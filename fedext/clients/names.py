@@ -22,11 +22,13 @@ class Names:
 
     def by_name(self, sent: Collection[str]) -> dict[str, str] | None:
         """Return the own name for each of these, or None unless each has one to itself."""
-        known = {name: name for name in self.own}
+        known, saved = {name: name for name in self.own}, {}
         if not known.keys() >= set(sent):
-            known = {unwrapped(name): name for name in self.own} | self._saved_by_peft() | known
+            saved = self._saved_by_peft()  # it may save one array under two names
+            known = {unwrapped(name): name for name in self.own} | saved | known
         found = {name: known.get(name) or known.get(unwrapped(name), "") for name in sent}
-        return found if len(set(found.values()) - {""}) == len(found) else None
+        others = [own for name, own in found.items() if name not in saved]
+        return found if "" not in others and len(set(others)) == len(others) else None
 
     def by_name_or_position(self, sent: Collection[str]) -> dict[str, str]:
         if (found := self.by_name(sent)) is not None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable
+from functools import cache
 
 import torch
 from flwr.app import ArrayRecord, RecordDict
@@ -13,6 +14,7 @@ from fedext.clients.stepping import is_private
 from fedext.clients.training import Part, Training
 from fedext.core import keys
 from fedext.core.errors import SettingError
+from fedext.wire.flower import log
 
 PERSONAL_KEY = "personal-model"  # where a node's `context.state` keeps AsyPFL's own model, which is never sent
 _FORWARD_SHARE = 1 / 3  # of a gradient's work, since a backward pass costs about two forward ones
@@ -53,6 +55,8 @@ class Frozen(Part):
         model, frozen = training.model, set(training.follow(self.key))
         if unknown := frozen - model.state_dict().keys():
             raise SettingError(f"{self.key} names {min(unknown)!r}, which this client's model lacks.")
+        if frozen and "FastGradientClipping" in type(training.optimizer).__name__:
+            raise SettingError("Opacus's ghost clipping cannot freeze layers later. Leave out its grad_sample_mode.")
         training.withheld |= frozen
         freeze(model, training.withheld)
 
@@ -102,6 +106,7 @@ class MeasuredStart(Part):
         super().__init__(training)
         training.follow(self.key)
         with torch.random.fork_rng(devices=[]):  # leave the training's draws as they would have been
+            torch.default_generator.manual_seed(0)  # a random sample must be the same in each task
             training.metrics |= start_metrics(training.model, training.everything(), training.loss, training.examples)
 
 
@@ -109,10 +114,20 @@ def start_metrics(
     model: torch.nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss, examples: int
 ) -> dict[str, float]:
     modes = {module: module.training for module in model.modules()}
-    value = scores_on(model, batches, loss).get("loss", math.nan)
-    for module, was_training in modes.items():
-        module.training = was_training
+    try:
+        value = scores_on(model, batches, loss)["loss"]
+    except Exception as error:  # the server can do without, and a model that trains must not fail for this
+        _warn_once(f"The model has no loss in evaluation mode, so mu follows the loss in training: {error!r}")
+        return {}
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
     return {keys.START_LOSS: value, keys.EXTRA_EXAMPLES: examples * _FORWARD_SHARE}
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
 
 
 def _refuse_if_private(training: Training, strategy: str) -> None:

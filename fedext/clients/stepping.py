@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,9 @@ class PlainSGD:
 class StepOptions:
     clip_norm: float | None = None
     precision: torch.dtype | None = None
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, self.precision) if self.precision else nullcontext()
 
 
 def is_private(optimizer: object) -> bool:
@@ -86,7 +89,7 @@ class Stepper:
     def _backward(self, loss_of_batch: Callable[[], torch.Tensor]) -> torch.Tensor:
         precision = self._options.precision
         self._optimizer.zero_grad()
-        with torch.autocast(self._parameters[0].device.type, precision) if precision else nullcontext():
+        with self._options.autocast(self._parameters[0].device):
             loss = loss_of_batch()
         if getattr(loss, "requires_grad", True):  # it does not if all that it depends on is frozen
             self._backward_scaled(loss) if precision is torch.float16 else loss.backward()

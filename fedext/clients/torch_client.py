@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.factories import SharedBase, WholeModels
 from fedext.clients.losses import Loss, all_batches, classification_loss, score
+from fedext.clients.models import copy_of
 from fedext.clients.mods import compression_mod
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
@@ -116,15 +117,16 @@ class TorchClient(ClientApp):
         return self._models.first_arrays(seed, partial(pick_device, self._device))
 
     def model(self, arrays: ArrayRecord) -> nn.Module:
-        """Return the whole model with these arrays, such as a run's `result.arrays`."""
-        return self._models.loaded(arrays, pick_device(self._device))
+        """Return a whole model of your own with these arrays, such as a run's `result.arrays`."""
+        model = self._models.loaded(arrays, pick_device(self._device))
+        return copy_of(model) if isinstance(self._models, SharedBase) else model
 
     def evaluate_fn(self, dataset: Dataset[Any]) -> EvaluateFn:
         """Return an `evaluate_fn` that gives the global model's loss and accuracy on `dataset`."""
 
         def evaluate(version: int, arrays: ArrayRecord) -> MetricRecord:
             data = Batches(dataset, pick_device(self._device), self._collate)
-            return MetricRecord({**score(self._models.loaded(arrays, pick_device(self._device)), data, self._loss)})
+            return MetricRecord({**self._score(self._models.loaded(arrays, pick_device(self._device)), data)})
 
         return evaluate
 
@@ -182,9 +184,8 @@ class TorchClient(ClientApp):
             state=context.state,
             received=unpacked(records.array_records(message.content).get(keys.ATTACHMENTS), model, device),
         )
-        trained = run_task(training, self._parts)
-        self._models.check_trained(model)
-        return trained.reply(message)
+        with self._models.guarding(device):
+            return run_task(training, self._parts).reply(message)
 
     def _evaluate(self, message: Message, context: Context) -> Message:
         if self._test_data is None:
@@ -192,14 +193,18 @@ class TorchClient(ClientApp):
         data = self._batches(self._test_data, context)
         if not data.size:  # as an error, since Flower's strategies refuse a reply with fewer metrics than the others
             return flower.error_reply(message, flower.CLIENT_RAISED, "the node has no test data")
-        scores = score(model := self._model_of(message), data, self._loss)
+        scores = self._score(model := self._model_of(message), data)
         if records.config_of(message.content).get(keys.EVALUATE_PERSONAL):
             # Until its first task, a node has only the shared model.
-            personal = score(model, data, self._loss) if load_personal(model, context) else scores
+            personal = self._score(model, data) if load_personal(model, context) else scores
             scores = scores | {f"personal-{name}": value for name, value in personal.items()}
         return Message(
             RecordDict({"metrics": MetricRecord({keys.NUM_EXAMPLES: data.size, **scores})}), reply_to=message
         )
+
+    def _score(self, model: nn.Module, data: Batches) -> dict[str, float]:
+        with self._options.autocast(pick_device(self._device)):
+            return score(model, data, self._loss)
 
     def _model_of(self, request: Message) -> nn.Module:
         device = pick_device(self._device)
@@ -230,10 +235,12 @@ class TorchClient(ClientApp):
         }
         build = self._optimizer or (torch.optim.SGD if given else PlainSGD)
         optimizer = build([p for p in model.parameters() if p.requires_grad], **rate)
+        decays_some = any(group.get("weight_decay") for group in optimizer.param_groups)
         for group in optimizer.param_groups if given else ():
             for name in given.keys() - group.keys():
                 raise SettingError(f"The config sets {name}, which {type(optimizer).__name__} lacks. Leave it out.")
-            group.update(given)
+            is_exempt = decays_some and not group.get("weight_decay")  # as biases often are
+            group.update(given | ({"weight_decay": 0.0} if is_exempt else {}))
         return optimizer
 
 

@@ -13,7 +13,7 @@ from flwr.app import RecordDict
 from torch import nn
 
 from fedext.clients.batches import Batch
-from fedext.clients.losses import Loss, loss_on
+from fedext.clients.losses import Loss, is_torchs, loss_on, option_of
 from fedext.clients.models import set_training
 from fedext.clients.stepping import PlainSGD, StepOptions, Stepper
 from fedext.core import keys
@@ -93,10 +93,12 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
     """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one."""
     started = time.perf_counter()
     stop_at = started + training.config.get(keys.STOP_SECONDS, math.inf)
-    if getattr(training.loss, "reduction", None) == "none" and type(training.loss).__module__.startswith("torch."):
+    if is_torchs(training.loss) and option_of(training.loss, "reduction") == "none":
         raise SettingError('The loss must give one number for a batch: leave out reduction="none".')
     set_training(training.model)
-    parts = [part(training) for part in known_parts if part.key in training.config]
+    autocast = partial(training.options.autocast, next(training.model.parameters()).device)
+    with autocast():  # parts run the model too
+        parts = [part(training) for part in known_parts if part.key in training.config]
 
     def adjust() -> None:
         for part in parts:
@@ -108,11 +110,13 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
         for batch in islice(training.batches, steps):
             losses.append(stepper.step(partial(loss_on, training.model, batch, training.loss)))
             for part in parts:
-                part.after_step(batch)
+                with autocast():
+                    part.after_step(batch)
             if time.perf_counter() >= stop_at:
                 break
     for part in parts:
-        part.finish()
+        with autocast():
+            part.finish()
     # A batch that is empty, or all padding, has no mean. Reading the losses also waits for a GPU.
     known = [loss for loss in map(float, losses) if not math.isnan(loss)]
     training.metrics[keys.LOCAL_STEPS] = len(losses)

@@ -43,8 +43,7 @@ class Trained:
     def reply(self, request: Message) -> Message:
         """Return the reply of a Message API client: the arrays that the request held, under the same names."""
         name, sent = records.model_of(request)
-        own = self._names.by_name_or_position(sent)
-        arrays = self._renamed({mine: theirs for theirs, mine in own.items()})
+        arrays = self._renamed(self._names.by_name_or_position(sent))
         metrics = MetricRecord(checks.python_numbers(self.metrics))
         return Message(RecordDict({name: arrays, "metrics": metrics}), reply_to=request)
 
@@ -53,11 +52,11 @@ class Trained:
         metrics = checks.python_numbers(self.metrics)
         return self.arrays.to_numpy_ndarrays(), int(metrics[keys.NUM_EXAMPLES]), metrics
 
-    def _renamed(self, theirs: Mapping[str, str]) -> ArrayRecord:
-        if len(theirs) == len(self._names.own) and all(mine == name for mine, name in theirs.items()):
+    def _renamed(self, own: Mapping[str, str]) -> ArrayRecord:
+        if len(own) == len(self._names.own) and all(mine == name for name, mine in own.items()):
             return self.arrays
         prefixes: Iterable[str] = ("", *(f"{attachment}/" for attachment in self._attachments))
-        named = {prefix + name: prefix + mine for prefix in prefixes for mine, name in theirs.items()}
+        named = {prefix + name: prefix + mine for prefix in prefixes for name, mine in own.items()}
         return ArrayRecord({name: self._array(mine) for name, mine in named.items() if mine in self._tensors})
 
     def _array(self, name: str) -> Array:

@@ -53,6 +53,7 @@ COSTS = (STEP_COST, EXTRA_STEPS, EXTRA_EXAMPLES)
 
 # How arrays travel, and the proof that both ends hold the same of those that do not.
 COMPRESSION = "upload-compression"
+EXACT_ARRAYS = "exact-arrays"
 BFLOAT16_ARRAYS = "bfloat16-arrays"
 FROZEN_DIGEST = "frozen-digest"
 

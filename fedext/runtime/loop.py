@@ -195,7 +195,9 @@ class Loop(Resumable):
         self._next_config = records.detach_record(self._config)
         arrays = self._progress.result.arrays
         requests = list(self._strategy.configure_train(run.version + 1, arrays, self._next_config, self._grid))
-        packed = [packing.pack_request(request, self._settings.compression) for request in requests]
+        packed = [
+            packing.pack_request(request, self._settings.compression, run.layout.statistics) for request in requests
+        ]
         flights = list(map(self._open, requests, packed))
         for message_id, flight in zip(self._clock.push_messages(packed), flights, strict=True):
             self._flights[message_id] = flight

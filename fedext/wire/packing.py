@@ -5,7 +5,7 @@ arrays that go both ways in two bytes. A packed array has its own `stype`.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
@@ -15,11 +15,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 
 from fedext.core import keys
 from fedext.core.arrays import Layout, Tensor, narrow
+from fedext.core.errors import SettingError
 from fedext.wire import compression, flower, records
 from fedext.wire.compression import Compression
 
 UNSENT_KEY = "fedext-unsent"  # in a node's `context.state`: what top-k has yet to send
 _PREFIX, _BFLOAT16 = "fedext.", "bfloat16"
+_CLIPPING_NORM = "clipping_norm"  # by which Flower's central differential privacy has nodes clip
 _NO_ARRAYS = ArrayRecord()
 
 
@@ -33,16 +35,25 @@ class FirstArrays(ArrayRecord):
     config: ConfigRecord
 
 
-def pack_request(request: Message, method: str | None = None) -> Message:
-    """On the server. The request itself is left as it is."""
-    halved = set(records.config_of(request.content).get(keys.BFLOAT16_ARRAYS, ()))
+def pack_request(request: Message, method: str | None = None, exact: Collection[str] = ()) -> Message:
+    """On the server. The request itself is left as it is. `exact` names arrays that must not be compressed."""
+    config = records.config_of(request.content)
+    halved = set(config.get(keys.BFLOAT16_ARRAYS, ()))
     if not (method or halved):
         return request
+    if method and _CLIPPING_NORM in config:
+        raise SettingError(
+            "A compressed update can be longer than the norm that its node clipped it to, which would break this "
+            "strategy's privacy. Leave out compression."
+        )
     content = records.detach(request.content)
     if method:
         if not records.config_records(content):
             content["config"] = ConfigRecord()
-        next(iter(records.config_records(content).values()))[keys.COMPRESSION] = method
+        told = next(iter(records.config_records(content).values()))
+        told[keys.COMPRESSION] = method
+        if exact:  # by position, which a NumPyClient's layout keeps
+            told[keys.EXACT_ARRAYS] = json.dumps([i for i, name in enumerate(_model_in(content)) if name in exact])
     _halve(_model_in(content), halved)
     return flower.copy_message(request, content)
 
@@ -82,6 +93,7 @@ class Unpacked:
     method: Compression | None
     halved: frozenset[str]
     model: ArrayRecord
+    exact: list[int]
 
     @classmethod
     def of(cls, request: Message) -> Self | None:
@@ -91,14 +103,15 @@ class Unpacked:
             return None
         content = records.detach(request.content)
         for record in records.config_records(content).values():
-            for key in (keys.COMPRESSION, keys.BFLOAT16_ARRAYS):
+            for key in (keys.COMPRESSION, keys.EXACT_ARRAYS, keys.BFLOAT16_ARRAYS):
                 record.pop(key, None)
         model = _model_in(content)
         halved = frozenset(name for name, array in model.items() if array.stype == _PREFIX + _BFLOAT16)
         for name in halved:
             model[name] = _plain(_widened(model[name].data).reshape(model[name].shape))
         method = compression.parse(config[keys.COMPRESSION]) if keys.COMPRESSION in config else None
-        return cls(flower.copy_message(request, content), method, halved, records.detach_record(model))
+        exact = json.loads(config.get(keys.EXACT_ARRAYS, "[]"))
+        return cls(flower.copy_message(request, content), method, halved, records.detach_record(model), exact)
 
     def pack(self, reply: Message, state: RecordDict, seed: int) -> None:
         """Work in place. `state` is the node's, and `seed` decides the rounding."""
@@ -111,15 +124,16 @@ class Unpacked:
 
     def _compress(self, arrays: ArrayRecord, method: Compression, state: RecordDict, rng: np.random.Generator) -> None:
         """Statistics and counters stay exact. So does what the server would reject, which it can then explain."""
-        sent, trained = records.decode(self._sent_for(arrays)), records.decode(arrays)
-        is_fed_back, layout = method.method == "topk", Layout.of(sent)
+        layout = Layout.of(model := records.decode(self.model), self.exact)
+        sent = {name: model[own] for name, own in self._names_for(arrays).items() if layout.is_weight(own)}
+        trained, is_fed_back = records.decode(arrays), method.method == "topk"
         unsent = records.array_records(state).get(UNSENT_KEY, ArrayRecord())
         owed = records.decode(unsent) if is_fed_back else {}
         changes = {}
         for name, base in sent.items():
             new = trained.get(name, np.empty(0))
             is_float = base.dtype.kind == new.dtype.kind == "f"
-            if is_float and new.size and new.shape == base.shape and layout.is_weight(name):
+            if is_float and new.size and new.shape == base.shape:
                 wide = np.promote_types(base.dtype, np.float32)
                 changes[name] = np.asarray(np.subtract(new, base, dtype=wide) + owed.get(name, 0))
         if not changes or not all(np.abs(change).max() <= method.largest for change in changes.values()):
@@ -132,14 +146,14 @@ class Unpacked:
         if is_fed_back:
             state[UNSENT_KEY] = unsent
 
-    def _sent_for(self, arrays: ArrayRecord) -> ArrayRecord:
-        """A NumPyClient's arrays are named by position, and close up where it leaves frozen ones out."""
+    def _names_for(self, arrays: ArrayRecord) -> dict[str, str]:
+        """Map the reply's names to the request's. A NumPyClient's positions close up over frozen arrays."""
         listed = records.config_of(self.request.content).get(keys.FROZEN_ARRAYS)
         if not isinstance(listed, str) or len(arrays) == len(self.model):
-            return self.model
+            return {name: name for name in self.model}
         frozen = set(json.loads(listed))
-        kept = (array for position, array in enumerate(self.model.values()) if position not in frozen)
-        return ArrayRecord({str(position): array for position, array in enumerate(kept)})
+        kept = (name for position, name in enumerate(self.model) if position not in frozen)
+        return {str(position): name for position, name in enumerate(kept)}
 
 
 def _model_in(content: RecordDict) -> ArrayRecord:

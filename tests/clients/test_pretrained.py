@@ -3,6 +3,7 @@
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,19 +51,20 @@ def test_fedadms_gradient_is_no_larger_than_what_trains():
 
 
 def test_one_base_serves_all_nodes_and_all_clients_with_an_equal_builder():
-    built = []
+    built, used = [], set()
 
     @dataclass(frozen=True)
     class Builder:
         def __call__(self):
             built.append(kinds.frozen_backbone())
+            built[-1][0][0].register_forward_hook(lambda layer, *_: used.add(layer.weight.data_ptr()))
             return built[-1]
 
     apps = [TorchClient(Builder(), [kinds.points()] * 6, exchange="trainable") for _ in range(2)]
     for app in apps:
-        result = play(FedBuff(), [1] * 6, app, app.initial_arrays(), CONFIG, num_rounds=3).result
+        play(FedBuff(), [1] * 6, app, app.initial_arrays(), CONFIG, num_rounds=3)
     assert len(built) == 1
-    assert app.model(result.arrays)[0][0].weight is built[0][0][0].weight
+    assert used == {built[0][0][0].weight.data_ptr()}
 
 
 def test_the_seed_draws_what_trains_and_leaves_the_base():
@@ -109,6 +111,65 @@ def test_a_frozen_weight_that_training_changes_is_refused():
         ask(head_only(model, kinds.sentences()), CONFIG)
 
 
+def test_a_frozen_weight_that_changes_through_its_data_is_refused():
+    model = kinds.frozen_backbone()
+    model[0][0].register_forward_pre_hook(lambda layer, _: setattr(layer.weight, "data", 0.9 * layer.weight.data))
+    with pytest.raises(ValueError, match="which is frozen"):
+        ask(head_only(model), CONFIG)
+
+
+@pytest.mark.parametrize("exchange", ["all", "trainable"])
+def test_a_model_whose_copy_would_train_the_original_is_refused(exchange):
+    model = kinds.mlp()
+    model[0].extra = extra = nn.Linear(4, 6)
+    model[0].register_forward_hook(lambda _, inputs, outputs: outputs + extra(*inputs))
+    with pytest.raises(ValueError, match=r"holds on to '0\.extra\.weight'"):
+        ask(TorchClient(model, [kinds.points()], exchange=exchange, device="cpu"), CONFIG)
+
+
+def test_the_model_that_is_handed_out_can_be_merged_without_harm():
+    app = head_only(kinds.lora, kinds.sentences())
+    arrays, evaluate = app.initial_arrays(), app.evaluate_fn(kinds.sentences())
+    before = evaluate(0, arrays)
+    app.model(arrays).merge_and_unload()
+    assert evaluate(0, arrays) == before
+
+
+@pytest.mark.parametrize("strategy", [AdaptiveFedProx, AsyPFL, FedADM])
+def test_mixed_precision_covers_every_pass_of_a_half_precision_base(strategy):
+    def model():
+        return nn.Sequential(nn.Linear(4, 6).bfloat16().requires_grad_(False), nn.Linear(6, 3))
+
+    app = head_only(model, mixed_precision="bfloat16")
+    options = {"num_rounds": 2, "max_seconds": 1000, "evaluate_fn": app.evaluate_fn(kinds.points())}
+    played = play(strategy(), [1, 1], app, app.initial_arrays(), CONFIG, **options)
+    assert (len(played.of("aggregate")), played.of("failure")) == (2, [])
+
+
+@pytest.mark.parametrize("length", [kinds.WORDS - 1, kinds.WORDS])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_as_many_positions_as_classes_are_not_mistaken_for_them(length, is_transposed):
+    model, inputs, targets = (
+        nn.Embedding(kinds.WORDS, kinds.WORDS),
+        kinds.tokens(4, length),
+        kinds.tokens(4, length, seed=1),
+    )
+    expected = kinds.next_words(model(inputs), targets).item()
+    if is_transposed:
+        model.register_forward_hook(lambda _, __, outputs: outputs.transpose(1, 2))
+    app = TorchClient(model, [])
+    assert app.evaluate_fn(TensorDataset(inputs, targets))(0, app.initial_arrays())["loss"] == pytest.approx(expected)
+
+
+def test_labels_are_shifted_under_a_loss_with_a_padding_token_of_its_own():
+    model, words = kinds.gpt2(), kinds.tokens(4, 5).masked_fill(torch.arange(5) > 2, 0)
+    app = TorchClient(model, [TensorDataset(words, words)], loss=partial(nn.functional.cross_entropy, ignore_index=0))
+    expected = model(input_ids=words, labels=words.masked_fill(words == 0, -100)).loss.item()
+    assert ask(app, {"lr": 0.1})[1]["train-loss"] == pytest.approx(expected, rel=1e-5)
+    scores = app.evaluate_fn(TensorDataset(words, words))(0, app.initial_arrays())
+    assert scores["perplexity"] == pytest.approx(math.exp(expected), rel=1e-5)
+
+
 def test_pefts_own_state_dict_can_be_sent():
     from peft import get_peft_model_state_dict
 
@@ -138,13 +199,13 @@ def test_random_features_outside_the_state_dict_are_drawn_once_for_the_run(excha
         def __init__(self):
             super().__init__(4, 3)
             if as_buffer:
-                self.register_buffer("features", torch.randn(4, 4), persistent=False)
+                self.register_buffer("features", torch.randn(1, 4, 4), persistent=False)
             else:
-                self.features = np.random.randn(4, 4)
+                self.features = [np.random.randn(4, 4)]
 
         def forward(self, x):
-            seen.add(str(self.features.tolist()))
-            return super().forward(x @ torch.as_tensor(self.features).float())
+            seen.add(str(self.features[0].tolist()))
+            return super().forward(x @ torch.as_tensor(self.features[0]).float())
 
     server, nodes = (TorchClient(Features, [kinds.points()] * 2, exchange=exchange) for _ in range(2))
     play(

@@ -258,3 +258,15 @@ def test_a_stack_measures_and_compresses_as_single_tasks_do(strategy, method):
     assert max(single.of("arrival", "bytes")) < max(single.of("dispatch", "bytes")) / 2
     for name, array in single.arrays.items():
         np.testing.assert_allclose(stacked.arrays[name], array, atol=1e-3)
+
+
+def test_a_requests_weight_decay_spares_a_group_that_has_none():
+    def optimizer(weights, lr):
+        return torch.optim.SGD(
+            [{"params": weights[:1]}, {"params": weights[1:], "weight_decay": 0}], lr, weight_decay=9
+        )
+
+    model = nn.Linear(4, 2)
+    app = TorchClient(model, [blobs()], loss=lambda outputs, _: 0 * outputs.sum(), optimizer=optimizer, device="cpu")
+    arrays, _ = ask(app, {"lr": 1.0, "weight-decay": 0.5})
+    assert_same(arrays, {"weight": model.weight.detach() / 2, "bias": model.bias.detach()})

@@ -1,5 +1,6 @@
 """`train` with what users bring: wrappers, PEFT, Opacus, samplers and odd batches."""
 
+import copy
 from collections import OrderedDict
 
 import numpy as np
@@ -64,7 +65,7 @@ def test_arrays_that_match_neither_by_name_nor_by_number_are_refused():
         answer(run(attention("query", "key")), {"value": torch.ones(1)})
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"bias": "all"}], ids=str)
 @pytest.mark.parametrize("instruction", ["", "send-gradient", "frozen-arrays"])
 def test_pefts_adapters_return_under_pefts_names(options, instruction):
     from peft import get_peft_model_state_dict
@@ -180,9 +181,47 @@ def test_short_tasks_go_on_through_a_loader_whose_order_is_always_the_same(optio
     assert sorted(data.read) == list(range(8))
 
 
-def test_a_shuffled_loader_and_whole_epochs_leave_no_state():
+def test_short_tasks_go_on_through_a_shuffle_that_the_handler_seeds():
+    data, state = Numbered(), RecordDict()
+    for _ in range(2):
+        torch.manual_seed(42)
+        run(kinds.mlp(), DataLoader(data, 2, shuffle=True), {"local-steps": 2}, state=state)
+    assert sorted(data.read) == list(range(8))
+
+
+def test_a_random_samplers_start_loss_is_of_the_same_examples_each_time():
+    model, loader = kinds.mlp(), DataLoader(Numbered(), 4, sampler=WeightedRandomSampler([1] * 8, 8))
+    assert len({run(copy.deepcopy(model), loader, {"measure-start": 1}).metrics["start-loss"] for _ in range(3)}) == 1
+
+
+def test_a_model_that_has_no_loss_in_evaluation_mode_still_trains():
+    model = kinds.mlp()
+    model.register_forward_hook(lambda own, _, outputs: (outputs, outputs) if own.training else outputs.sum())
+    trained = run(model, config={"measure-start": 1}, loss=lambda both, y: nn.functional.cross_entropy(both[1], y))
+    assert (trained.metrics["local-steps"], "start-loss" in trained.metrics) == (1, False)
+
+
+def test_a_frozen_batch_norm_stays_in_a_backbone_that_trains():
+    model = kinds.normed()
+    model[0].eval()[1].requires_grad_(False)
+    run(model)
+    assert model[0][1].num_batches_tracked == 0
+
+
+def test_what_opacus_could_not_do_as_told_is_refused():
+    from opacus.utils.batch_memory_manager import wrap_data_loader
+
+    _, model, optimizer, _, loader = private()
+    with pytest.raises(ValueError, match="BatchMemoryManager"):
+        run(model, wrap_data_loader(data_loader=loader, max_batch_size=1, optimizer=optimizer), (), optimizer)
+    _, model, optimizer, loss, loader = private(grad_sample_mode="ghost", poisson_sampling=False)
+    assert run(model, loader, {"measure-start": 1}, optimizer, loss=loss).metrics["start-loss"] > 0
+    with pytest.raises(ValueError, match="ghost clipping"):
+        run(model, loader, {"frozen-arrays": ["0.bias"]}, optimizer, loss=loss)
+
+
+def test_whole_epochs_leave_no_state():
     state = RecordDict()
-    run(kinds.mlp(), DataLoader(Numbered(), 2, shuffle=True), {"local-steps": 1}, state=state)
     run(kinds.mlp(), DataLoader(Numbered(), 3), state=state)
     assert not state
 

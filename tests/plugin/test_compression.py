@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from flwr.app import Array, ConfigRecord
 from flwr.client import NumPyClient
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg
 
 from fedext import Fleet, VirtualGrid
 from fedext.clients import compression_mod
-from fedext.strategies import FedBuff, FedOpt
+from fedext.strategies import FedBuff, FedOpt, Send
 from fedext.wire import compression
 from tests.fake_grid import ThreadGrid
 from tests.helpers import arrays_of, client, play, record, trace
@@ -150,3 +150,30 @@ def test_a_resumed_run_has_what_was_unsent_and_keeps_its_method(tmp_path):
 def test_an_unknown_method_is_refused_with_the_known_ones(text):
     with pytest.raises(ValueError, match=r"topk:0\.01"):
         compression.parse(text)
+
+
+def test_arrays_that_the_strategy_calls_statistics_stay_exact():
+    app, model = client(lambda call: call.reply({"w": RAMP, "spread": RAMP})), ZEROS | {"spread": ZEROS["w"]}
+    played = play(FedOpt(statistics=["spread"]), [1], app, model, num_rounds=1, compression="topk:0.01")
+    np.testing.assert_array_equal(played.arrays["spread"], RAMP)
+    assert np.count_nonzero(played.w) == 10
+
+
+def test_a_numpy_client_that_leaves_frozen_arrays_out_sends_changes_of_the_right_ones():
+    class Partial(NumPyClient):
+        def fit(self, parameters, config):
+            return [parameters[1] + RAMP], 1, {}
+
+    class Freezing(FedOpt):
+        def open_round(self, run):
+            return [Send(node=node, config={"frozen-arrays": ["a"]}, returns=["w"]) for node in run.draw(1)]
+
+    grid, model = ThreadGrid(numpy_app(Partial, [compression_mod]), [100]), record({"a": RAMP * 9} | ZEROS)
+    result = Freezing().start(grid, model, 1, compression="float16")
+    np.testing.assert_allclose(arrays_of(result.arrays)["w"], RAMP, atol=1e-3)
+
+
+def test_flowers_privacy_by_clipping_on_the_nodes_is_not_undermined():
+    strategy = DifferentialPrivacyClientSideFixedClipping(one_node_fedavg(), 0.1, 0.01, 1)
+    with pytest.raises(ValueError, match="break this strategy's privacy"):
+        play(strategy, [1], adding(), ZEROS, num_rounds=1, compression="topk:0.01")
