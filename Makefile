@@ -48,6 +48,7 @@ claim-%: studies/%.toml $(INSTALLED)
 bench: $(FLOWER)/.installed $(PFL)/.installed
 	$(BIN)/python -m benchmarks.speed $(FLOWER)/bin/python $(PFL)/bin/python
 	$(BIN)/python -m benchmarks.populations
+	$(BIN)/python -m benchmarks.server_memory --modes virtual
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/options.py
