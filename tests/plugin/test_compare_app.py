@@ -323,3 +323,17 @@ def test_an_app_that_learns_nothing_gets_no_advice_and_each_warning_once(tmp_pat
 def test_a_tie_with_fedavg_is_no_reason_to_change(tmp_path, capsys):
     compare(tmp_path, "own_app", APP, "--strategy", "fedavgm", "--strategy", "fedavg", "--target", "3", speeds=(1, 1))
     assert "Flower's own FedAvg serves this app best." in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("no_page")
+def test_a_strategy_that_needs_real_replies_runs_without_an_estimate(tmp_path, capsys):
+    own = """
+from fedext.strategies import FedAsync
+
+class Wary(FedAsync):
+    def on_update(self, run, update):
+        return super().on_update(run, update) if update.receipt.metrics["train_loss"] < 8 else None
+"""
+    runs = compare(tmp_path, "wary_app", TRAINING_ONLY + own, "--strategy", "wary_app:Wary")
+    assert [run.versions for run in runs.values()] == [3]
+    assert "this will take" not in capsys.readouterr().out

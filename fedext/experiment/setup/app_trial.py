@@ -11,7 +11,7 @@ from flwr.app import ArrayRecord
 from flwr.clientapp import ClientApp
 
 from fedext.core import keys
-from fedext.core.errors import FedextError, RunError, SettingError
+from fedext.core.errors import RunError, SettingError
 from fedext.core.target import Target, is_accuracy, main_metric
 from fedext.experiment.options.names import NO_TARGET
 from fedext.experiment.options.spec import Spec
@@ -127,7 +127,7 @@ class AppTrial(Trial):
                     run = simulate_timing(
                         strategy, start["initial_arrays"], self.fleet, self.seed, train_config=config, **limits
                     )
-                except FedextError:  # its schedule hangs on what is learned
+                except Exception:  # it needs what the clients learn. A fault in it shows in the run itself
                     return None
             most = self.spec.evaluations or self.usual_evaluations
             on_server = 1 + (run.versions if rounds and not self.spec.evaluations else min(run.versions, most))
