@@ -80,7 +80,9 @@ class Unpacker:
             with suppress(ValueError, IndexError, KeyError), np.errstate(all="ignore"):
                 base, method = sent[name], array.stype.removeprefix(_PREFIX)
                 if method in compression.METHODS:
-                    arrays[name] = _plain(narrow(base + compression.decode(method, array.data, base.shape), base.dtype))
+                    change = compression.decode(method, array.data, base.shape)
+                    total = change.astype(np.promote_types(base.dtype, change.dtype), copy=False)
+                    arrays[name] = _plain(narrow(np.add(total, base, out=total), base.dtype))
                 elif method == _BFLOAT16:
                     arrays[name] = _plain(_widened(array.data).reshape(base.shape))
 
