@@ -179,7 +179,8 @@ def cell(curves: Sequence[Curve], baselines: Sequence[Curve]) -> str:
 
 def three_sites(strategy: EventStrategy[Any], folder: Path | None, seed: int) -> tuple[float, float]:
     """Return LeNet's accuracy and the seconds after 24 updates from two fast sites and a slow one."""
-    data, sizes = fashion_mnist(folder), []
+    data = fashion_mnist(folder)
+    sizes: list[int] = []
     rows = torch.randperm(60_000, generator=torch.Generator().manual_seed(seed))[: 3 * 640].view(3, -1)
     sites = [TensorDataset(*data.train[own]) for own in rows]
     app = TorchClient(lambda: cnn((1, 28, 28), 10), sites, optimizer=partial(torch.optim.SGD, momentum=MOMENTUM))

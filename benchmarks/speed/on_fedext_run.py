@@ -28,7 +28,8 @@ if __name__ == "__main__":
     options |= {"local-steps": work.STEPS, "batch-size": work.BATCH, "lr": work.RATE}
     options |= {"rounds": work.ROUNDS[model] * work.COHORT // per_version}
     with tempfile.TemporaryDirectory() as out, patch.object(RunFolder, "append", watched):
-        if main(["run", "--out", out, *(f"--{name}={value}" for name, value in options.items()), *more]):
+        (file := Path(out, "speed.toml")).write_text("parameters.fedbuff.server_lr = 1" * (strategy == "fedbuff"))
+        if main(["run", str(file), "--out", out, *(f"--{name}={value}" for name, value in options.items()), *more]):
             sys.exit(1)
         with (Path(out) / "summary.csv").open() as file:
             stopwatch.report(float(next(csv.DictReader(file))["final_accuracy"]))

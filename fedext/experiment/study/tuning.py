@@ -48,8 +48,8 @@ class Scores:
     def __init__(self, folder: Path) -> None:
         self._path = folder / SCORES_FILE
         try:
-            new = {"format": FORMAT_VERSION, EDITION_KEY: EDITION, "scores": {}}
-            self._document: dict[str, Any] = read_json(self._path, FORMAT_VERSION) if self._path.exists() else new
+            new: dict[str, Any] = {"format": FORMAT_VERSION, EDITION_KEY: EDITION, "scores": {}}
+            self._document = read_json(self._path, FORMAT_VERSION) if self._path.exists() else new
             self._scores = {key: Score(**fields) for key, fields in self._document["scores"].items()}
         except (KeyError, TypeError, AttributeError):
             raise SettingError(f"{self._path} is damaged. Remove it, and the tuning is done again.") from None
