@@ -84,7 +84,7 @@ def test_the_next_word_is_all_its_tokens(models, kind):
     class Chain(torch.nn.Module):
         """The token that follows has odds of 3 to 1 against all the others together."""
 
-        def forward(self, input_ids):
+        def forward(self, input_ids, attention_mask):
             tokens = [VOCABULARY[token] for token in input_ids[0]]
             before = ["", *tokens[:-1]] if kind == "albert" else tokens
             self.logits = torch.zeros(1, len(tokens), len(VOCABULARY))
