@@ -31,5 +31,5 @@ if __name__ == "__main__":
         (file := Path(out, "speed.toml")).write_text("parameters.fedbuff.server_lr = 1" * (strategy == "fedbuff"))
         if main(["run", str(file), "--out", out, *(f"--{name}={value}" for name, value in options.items()), *more]):
             sys.exit(1)
-        with (Path(out) / "summary.csv").open() as file:
-            stopwatch.report(float(next(csv.DictReader(file))["final_accuracy"]))
+        with (Path(out) / "summary.csv").open() as summary:
+            stopwatch.report(float(next(csv.DictReader(summary))["final_accuracy"]))
