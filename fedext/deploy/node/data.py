@@ -35,7 +35,7 @@ def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
         search_in(Path(str(node_config["code-dir"])))
     if source == OWN_PARTITION:
         return _own_partition(brief, node_config)
-    if (path := Path(source).expanduser()).exists() and "text" in brief.encoding:
+    if (path := Path(source).expanduser()).exists() and path.suffix != ".npz" and "text" in brief.encoding:
         loaded = _read_texts(path, brief)
     elif path.is_dir() or (path.is_file() and path.suffix.lower() == ".json" and brief.dataset == "leaf"):
         loaded = _read_folder(path, brief)
