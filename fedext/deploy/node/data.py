@@ -179,7 +179,7 @@ def _refuse_misfit(dataset: Any, brief: Brief, source: str) -> None:
             f"{source} has inputs of shape {list(inputs.shape)}, but the model takes {brief.input_shape}."
         )
     labels = dataset.tensors[1] if type(dataset) is TensorDataset else torch.as_tensor(label)
-    if brief.training.get("predicts_words"):
+    if labels.min() < 0 and brief.training.get("predicts_words"):
         labels = labels.clamp(min=0)  # its padding
     if brief.classes != REGRESSION and (labels.min() < 0 or labels.max() >= brief.classes):
         raise SettingError(f"{source} has labels outside 0 to {brief.classes - 1}.")
