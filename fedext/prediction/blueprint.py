@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 import torch
 from flwr.app import ArrayRecord
 
+from fedext.clients.factories import WholeModels
 from fedext.clients.models import to_tensors
 from fedext.clients.torch_client import TorchClient
 from fedext.core import keys
@@ -87,7 +88,7 @@ class Blueprint:
             return pretrained.with_weights(to_tensors(arrays))
         self._import_model()
         with torch.random.fork_rng(devices=[]):  # the caller's draws stay as they were
-            model = self.recipe.model_builder()()
+            model = WholeModels(self.recipe.model_builder()).build()  # with the constants that the clients drew
         try:
             model.load_state_dict(to_tensors(arrays))
         except RuntimeError as error:

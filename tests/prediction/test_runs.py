@@ -18,6 +18,7 @@ from fedext.cli import main
 from fedext.deploy import client_app
 from fedext.deploy.server_app import Deployment
 from fedext.experiment.options.spec import Spec
+from fedext.tasks.datasets import digits
 from tests.fake_grid import ThreadGrid
 from tests.prediction.by_hand import RUN, SAMPLES, assert_linear, predict, refusal, scores, train
 from tests.tasks.files import write_images, write_speech
@@ -182,3 +183,27 @@ def test_what_a_folder_lacks_is_named(capsys):
     (run / "events.jsonl").unlink()
     with pytest.raises(FedextError, match=r"lacks events\.jsonl"):
         _ = load_run(run).events
+
+
+RANDOM_FEATURES = """
+import torch
+
+class Features(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+        self.register_buffer("mixing", torch.randn(64, 64) / 8, persistent=False)
+
+    def forward(self, x):
+        return super().forward(x.flatten(1) @ self.mixing)
+
+def build():
+    return Features()
+"""
+
+
+def test_random_features_outside_the_state_dict_are_those_that_were_trained_on():
+    Path("random_features.py").write_text(RANDOM_FEATURES)
+    assert main(["run", "--model", "random_features:build", "--rounds", "5", "--out", "out"]) == 0
+    run, (inputs, labels) = load_run("out"), digits(None).test.tensors
+    logged = [event["metrics"]["loss"] for event in run.events if event["kind"] == "evaluate"][-1]
+    assert torch.nn.functional.cross_entropy(run.model()(inputs), labels).item() == pytest.approx(logged, rel=1e-5)
