@@ -1,12 +1,10 @@
 """`fedext calibrate`."""
 
 import argparse
-import os
 import shlex
 from pathlib import Path
 
 from fedext.cli.options import Commands, add_command
-from fedext.core.errors import SettingError
 
 
 def register(commands: Commands) -> None:
@@ -23,12 +21,11 @@ def calibrate(arguments: argparse.Namespace) -> None:
     from fedext.report.publish import writing_to
     from fedext.runs.calibration import measure_fleet
     from fedext.runs.finding import find_run
-    from fedext.store.files import remove_scratch, replacing
+    from fedext.store.files import refuse_existing, remove_scratch, replacing
 
     folder = find_run(arguments.run)
     measured = measure_fleet(folder)
-    if os.path.lexists(out := arguments.out or folder / "fleet.csv"):
-        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
+    refuse_existing(out := arguments.out or folder / "fleet.csv")
     remove_scratch(out)
     with writing_to(out.parent), replacing(out) as scratch:
         write_fleet(scratch, measured.rows)

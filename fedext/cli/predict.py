@@ -64,9 +64,9 @@ def export(arguments: argparse.Namespace) -> None:
 
 
 def _open(arguments: argparse.Namespace) -> "Run":
-    from fedext.prediction.export import refuse_existing
     from fedext.prediction.run import load_run
     from fedext.runs.history import read_history
+    from fedext.store.files import refuse_existing
     from fedext.store.folder import EVENTS_FILE
 
     run = load_run(arguments.run, model_dir=arguments.model_dir)

@@ -146,14 +146,17 @@ class SharedBase:
             raise
 
     def _base(self, device: torch.device) -> _Base:
-        # Builders that are frozen dataclasses can be compared, so all the clients of a study share one base.
-        is_value = getattr(getattr(self._source, "__dataclass_params__", None), "frozen", False)
         with _BUILDING:
-            if self._held is None and is_value:
-                key = (self._source, device)
-                self._held = _BASES[key] = _BASES.get(key) or _Base.of(self._source, device)
-            self._held = self._held or _Base.of(self._source, device)
+            self._held = self._held or _base_of(self._source, device)
             return self._held
+
+
+def _base_of(source: nn.Module | Callable[[], nn.Module], device: torch.device) -> _Base:
+    """Builders that are frozen dataclasses can be compared, so all the clients of a study share one base."""
+    if not getattr(getattr(source, "__dataclass_params__", None), "frozen", False):
+        return _Base.of(source, device)
+    base = _BASES[source, device] = _BASES.get((source, device)) or _Base.of(source, device)
+    return base
 
 
 def _built(source: nn.Module | Callable[[], nn.Module], shares_frozen_on: torch.device | None = None) -> nn.Module:

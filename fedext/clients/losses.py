@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fedext.clients.batches import Batch, Batches
+from fedext.clients.models import keeping_modes
 from fedext.core.errors import SettingError
 
 Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
@@ -94,17 +95,15 @@ def measure(
 
     With `batch_statistics`, batch norm works as in training, so that the result depends on the weights alone.
     """
-    modes = {module: module.training for module in model.modules()}
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if batch_statistics else []
-    for module, was_training in modes.items():
-        normalises = batch_statistics and hasattr(module, "running_mean")
-        # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-        module.training = was_training and (normalises or (isinstance(module, nn.RNNBase) and _is_on_cuda(module)))
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    value = loss_on(model, batch, loss)
-    gradients = torch.autograd.grad(value, list(parameters.values()), materialize_grads=True)
-    for module, was_training in modes.items():
-        module.training = was_training
+    with keeping_modes(model):
+        for module in [module for module in model.modules() if module.training]:
+            normalises = batch_statistics and hasattr(module, "running_mean")
+            # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+            module.training = normalises or (isinstance(module, nn.RNNBase) and _is_on_cuda(module))
+        value = loss_on(model, batch, loss)
+        gradients = torch.autograd.grad(value, list(parameters.values()), materialize_grads=True)
     for buffer, before in buffers:
         buffer.copy_(before)
     return float(value.detach()), {name: g.to_dense() for name, g in zip(parameters, gradients, strict=True)}
@@ -154,8 +153,12 @@ def scores_on(model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss
             total_loss += float(_loss_of(model, outputs, batch, loss).detach()) * (1 if is_sum else weight)
             total_weight += weight
     results = {"loss": total_loss / total_weight} if total_weight else {}
-    results |= {"perplexity": math.exp(min(surprise / tokens, _LARGEST_EXPONENT))} if tokens else {}
+    results |= {"perplexity": perplexity_of(surprise / tokens)} if tokens else {}
     return results | ({"accuracy": correct / labelled} if labelled else {})
+
+
+def perplexity_of(surprise: float) -> float:
+    return math.exp(min(surprise, _LARGEST_EXPONENT))
 
 
 def _classifies(scores: Any, targets: Any) -> bool:

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, RecordDict
 
 from fedext.clients.batches import Batch
 from fedext.clients.losses import Loss, loss_on, measure, scores_on
-from fedext.clients.models import copy_of, frozen_in, load_weights, to_record
+from fedext.clients.models import copy_of, frozen_in, keeping_modes, load_weights, to_record
 from fedext.clients.stepping import is_private
 from fedext.clients.training import Part, Training
 from fedext.core import keys
@@ -113,15 +113,12 @@ class MeasuredStart(Part):
 def start_metrics(
     model: torch.nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss, examples: int
 ) -> dict[str, float]:
-    modes = {module: module.training for module in model.modules()}
     try:
-        value = scores_on(model, batches, loss)["loss"]
+        with keeping_modes(model):
+            value = scores_on(model, batches, loss)["loss"]
     except Exception as error:  # the server can do without, and a model that trains must not fail for this
         _warn_once(f"The model has no loss in evaluation mode, so mu follows the loss in training: {error!r}")
         return {}
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
     return {keys.START_LOSS: value, keys.EXTRA_EXAMPLES: examples * _FORWARD_SHARE}
 
 

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from fedext.clients.batches import Batch
 from fedext.clients.loaders import LoaderBatches
 from fedext.clients.losses import Loss
-from fedext.clients.models import load_weights, set_training, to_tensors
+from fedext.clients.models import keeping_modes, load_weights, set_training, to_tensors
 from fedext.clients.names import Names
 from fedext.clients.parts import (
     Frozen,
@@ -59,7 +59,7 @@ def train(
     config
         The request's ConfigRecord, or the `config` of a `NumPyClient`'s `fit`.
     context
-        The node's Context, which keeps AsyPFL's personal model and the place in a loader that is not shuffled.
+        The node's Context, which keeps AsyPFL's personal model and the place in a loader whose order may repeat.
     unpack
         Turns a batch into (inputs, targets), if it is not such a pair.
     parts
@@ -89,8 +89,7 @@ def train(
     with ExitStack() as restore:  # the model and the optimiser are the caller's, and may serve the next task
         for parameter in model.parameters():
             restore.callback(parameter.requires_grad_, parameter.requires_grad)
-        for module in model.modules():
-            restore.callback(setattr, module, "training", module.training)
+        restore.enter_context(keeping_modes(model))
         if keys.LR_SCALE in settings:
             for group in optimizer.param_groups:
                 restore.callback(group.update, lr=group.get("lr"))

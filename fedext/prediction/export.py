@@ -1,7 +1,6 @@
 """A run's results in files that other programs read."""
 
 import csv
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from fedext.clients.models import to_tensors
 from fedext.core.errors import SettingError
 from fedext.prediction.blueprint import Blueprint
 from fedext.runs.formats import as_text
-from fedext.store.files import replacing
+from fedext.store.files import refuse_existing, replacing
 
 _SIGNED_NUMBER = re.compile(r"[-+][\d.,]*\d\.?([eE][-+]?\d+)?", re.ASCII)
 
@@ -49,11 +48,6 @@ def write_pretrained(blueprint: Blueprint, arrays: ArrayRecord, out: Path) -> No
     blueprint.check_base()
     with _room_for(out):
         blueprint.recipe.pretrained.save(to_tensors(arrays), out)
-
-
-def refuse_existing(out: Path) -> None:
-    if os.path.lexists(out):
-        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
 
 
 @contextmanager

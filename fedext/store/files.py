@@ -37,6 +37,11 @@ def replacing(path: Path, durable: bool = False) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def refuse_existing(out: Path) -> None:
+    if os.path.lexists(out):
+        raise SettingError(f"{out} exists already. Remove it, or choose another --out.")
+
+
 def remove_scratch(path: Path) -> None:
     """Remove what a killed writer of `path` has left."""
     for scratch in path.parent.glob(f".{path.name}.*.tmp"):

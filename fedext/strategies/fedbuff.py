@@ -28,15 +28,11 @@ from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, Momentum, ServerOptimizer
 from fedext.core.staleness import StalenessWeight
 from fedext.core.stored import EDITION
+from fedext.runtime.settings import Unsaid
 from fedext.strategies.base import EventStrategy
 from fedext.wire.flower import log
 
-
-class _Unset(float):
-    """A default that can be told from the same number given as an argument."""
-
-
-_PLAIN_RATE, _RATE_OF_DEFAULT_BUFFER = _Unset(1.0), 0.5
+_PLAIN_RATE, _RATE_OF_DEFAULT_BUFFER = Unsaid(1.0), 0.5
 _PAUSE = 0.1  # of a node's last task
 
 
@@ -104,7 +100,7 @@ class FedBuff(EventStrategy[FedBuffState]):
         checks.one_of("normalize", self.normalize, ["count", "weights"])
         checks.one_of("redispatch", self.redispatch, ["immediate", "after_step"])
         staleness.checked(self.staleness_weight)
-        is_unset = isinstance(self.server_lr, _Unset)
+        is_unset = isinstance(self.server_lr, Unsaid)
         if self.buffer_size is None:
             # Held slots and a whole round's buffer would wait for the slowest node, as FedAvg does.
             self._buffers_a_round = self.weight_by_examples and self.redispatch == "immediate"

@@ -12,6 +12,7 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedext.clients.losses import perplexity_of
 from fedext.clients.torch_client import pick_device
 from fedext.core import keys
 from fedext.core.errors import SettingError
@@ -32,8 +33,6 @@ from fedext.tasks.data import Data
 from fedext.tasks.sharing import share_out
 from fedext.wire import records
 from fedext.wire.flower import log
-
-_LARGEST_EXPONENT = 700.0  # of a float64
 
 
 class DataTrial(Trial):
@@ -148,7 +147,7 @@ def trials_on(data: Data, spec: Spec) -> tuple[list[DataTrial], list[DataTrial]]
 def _with_word_perplexity(evaluate: EvaluateFn, tokens_per_word: float, version: int, arrays: ArrayRecord) -> Any:
     """The same surprise in all, shared among the words and not among the tokens."""
     scores: Any = evaluate(version, arrays)
-    scores[WORD_PERPLEXITY] = math.exp(min(math.log(scores["perplexity"]) * tokens_per_word, _LARGEST_EXPONENT))
+    scores[WORD_PERPLEXITY] = perplexity_of(math.log(scores["perplexity"]) * tokens_per_word)
     return scores
 
 
