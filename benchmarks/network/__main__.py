@@ -99,7 +99,7 @@ def main(folder: Path) -> None:
         name: min(product(RATES, STEPS), key=lambda setting: median_time(name, setting, ASSUMED_FLEET, tuning))
         for name in softmax.STRATEGIES
     }
-    with bad_network(NODES, folder) as hosts:
+    with bad_network(NODES, folder, delay_ms=40, jitter_ms=10, loss_percent=2) as hosts:
         for name, (lr, steps) in best.items():
             seconds = 2 * median_time(name, (lr, steps), ASSUMED_FLEET, tuning) + PARTITION_FROM + PARTITION_SECONDS
             plan = {"strategy": name, "lr": lr, "steps": steps, "seconds": seconds}

@@ -1,4 +1,4 @@
-"""Hosts in network namespaces, each behind a link with delay and loss.
+"""Hosts in network namespaces, each behind a link with delay, loss and a rate.
 
 Needs root, and Debian's iproute2, vde-switch and vde-wirefilter. The namespaces have no route out.
 """
@@ -12,8 +12,7 @@ from pathlib import Path
 from benchmarks.waiting import wait_for
 
 SERVER_ADDRESS = "10.77.0.1"
-DELAY = "40+10"  # milliseconds each way, and their jitter
-LOSS_PERCENT = 2
+_QUEUE_SECONDS, _LEAST_QUEUE_BYTES = 0.5, 16_000
 
 
 class Hosts:
@@ -38,8 +37,13 @@ def running(host: str, *command: object, log: Path | None = None) -> Iterator["s
 
 
 @contextmanager
-def bad_network(nodes: int, scratch: Path) -> Iterator[Hosts]:
-    hosts = Hosts(nodes)
+def bad_network(
+    nodes: int, scratch: Path, *, delay_ms: float, jitter_ms: float = 0, loss_percent: float = 0, kbps: float = 0
+) -> Iterator[Hosts]:
+    """Each figure holds in each direction, so a round trip takes twice the delay. A rate of 0 sets no limit."""
+    hosts, faults = Hosts(nodes), ["-d", f"{delay_ms}+{jitter_ms}", "-l", loss_percent]
+    if rate := round(kbps * 1000 / 8):  # a router's queue is finite, or TCP would never learn of the limit
+        faults += ["-b", rate, "-c", max(round(rate * (_QUEUE_SECONDS + delay_ms / 1000)), _LEAST_QUEUE_BYTES)]
     with ExitStack() as stack:
         for host in (hosts.server, *hosts.nodes):
             subprocess.run(["ip", "netns", "add", host], check=True)
@@ -52,7 +56,6 @@ def bad_network(nodes: int, scratch: Path) -> Iterator[Hosts]:
             _ip(hosts.server, f"tuntap add {near} mode tap", f"link set {near} master switch up")
             stack.enter_context(running(host, "vde_switch", "--hub", "--tap", far, "--sock", hub))
             wait_for((hub / "ctl").exists, 10, "vde_switch")
-            faults = ("-d", DELAY, "-l", LOSS_PERCENT)
             stack.enter_context(running(hosts.server, "wirefilter", "-v", f"{hub}:tap://{near}", *faults))
             _ip(host, f"addr add 10.77.0.{10 + index}/24 dev {far}", f"link set {far} up")
         yield hosts

@@ -65,6 +65,13 @@ VIRTUAL_SEED = "virtual-seed"
 RUN_KEY = "run-key"
 MESSAGE_NUMBER = "message-number"
 
+# What a warm node measured: the download of this request, and the upload of its largest reply so far.
+DOWNLOAD_SECONDS = "download-seconds"
+DOWNLOAD_BYTES = "download-bytes"
+UPLOAD_SECONDS = "upload-seconds"
+UPLOAD_BYTES = "upload-bytes"
+TRANSFERS = (DOWNLOAD_SECONDS, DOWNLOAD_BYTES, UPLOAD_SECONDS, UPLOAD_BYTES)
+
 DEFAULT_EPOCHS = 1
 DEFAULT_BATCH_SIZE = 32
 

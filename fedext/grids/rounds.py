@@ -115,11 +115,11 @@ class RoundsGrid(VirtualGrid):
     def _record_reply(self, reply: Message) -> None:
         message_id = reply.metadata.reply_to_message_id
         if task := self._given_up.pop(message_id, None):
-            self._ledger.late(task, reply)
+            self._ledger.late(task, reply, {})
         elif (task := self._open.pop(message_id, None)) and reply.has_error():
             self._ledger.fail(task, fault_of(reply), flower.reason_of(reply))
         elif task:
-            self._ledger.arrive(task, reply, records.size_of(reply))
+            self._ledger.arrive(task, reply, records.size_of(reply), {})
             self._arrived.append(task)
         if request := self._packed.pop(message_id, None):
             self._unpacker.unpack(reply, request)

@@ -61,6 +61,7 @@ class FederatedEvaluation(Resumable):
         if reply.metadata.reply_to_message_id not in self._awaited:
             return False
         self._awaited.remove(reply.metadata.reply_to_message_id)
+        records.take_transfers(reply)
         self._replies.append(reply)
         if not self._awaited:
             self._aggregate()

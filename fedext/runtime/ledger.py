@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 from flwr.app import Message
 
@@ -13,6 +13,8 @@ from fedext.core.stored import Resumable
 from fedext.runtime.progress import Progress
 from fedext.wire import flower, records
 from fedext.wire.flower import log
+
+Link: TypeAlias = Mapping[str, float]  # what a node measured of its transfers
 
 MAX_FAILURES_IN_A_ROW = 30
 MAX_OUTAGES_IN_A_ROW = 10_000
@@ -115,7 +117,14 @@ class Ledger(Resumable):
         return task
 
     def arrive(
-        self, task: Task, reply: Message, size: int, is_update: bool = True, has_examples: bool = True, **remarks: float
+        self,
+        task: Task,
+        reply: Message,
+        size: int,
+        link: Link,
+        is_update: bool = True,
+        has_examples: bool = True,
+        **remarks: float,
     ) -> None:
         """A probe's reply is no update, and one from no examples shows nothing about the other nodes.
 
@@ -127,7 +136,7 @@ class Ledger(Resumable):
             self.streak.succeeded(is_update)
         if self._progress.result.unapplied == _SUSPICIOUSLY_MANY_HELD:
             log.warning("The strategy holds %d updates that no version has used.", _SUSPICIOUSLY_MANY_HELD)
-        fields = _measurements(task, reply, size, remarks)
+        fields = _measurements(task, reply, size, link, remarks)
         if is_update and self._progress.logs_train_metrics and (scores := records.scores_in(reply.content)):
             fields["metrics"] = scores
         self._log("arrival", task, **fields)
@@ -149,10 +158,11 @@ class Ledger(Resumable):
         if not self.streak.any_success and Fault.ERROR in self._reported and not self._open:
             raise RunError(f"Every task has failed, the last on {self.last_failure}")
 
-    def late(self, task: Task, reply: Message, **remarks: float) -> None:
+    def late(self, task: Task, reply: Message, link: Link, **remarks: float) -> None:
         """Note the reply to a task that had been given up: its node is free again."""
         size = records.size_of(reply)
-        self._log("late", task, **(_measurements(task, reply, size, remarks) if reply.has_content() else {"bytes": 0}))
+        fields = _measurements(task, reply, size, link, remarks) if reply.has_content() else {"bytes": 0}
+        self._log("late", task, **fields)
 
     def drop(self, task: Task, reason: str) -> None:
         self._progress.result.unapplied -= 1
@@ -166,7 +176,7 @@ class Ledger(Resumable):
         self._progress.log(kind, node=task.node, version=task.version, task=task.id, **fields)
 
 
-def _measurements(task: Task, reply: Message, size: int, remarks: Mapping[str, float]) -> dict[str, Any]:
+def _measurements(task: Task, reply: Message, size: int, link: Link, remarks: Mapping[str, float]) -> dict[str, Any]:
     numbers = {key: value for key, value in records.metrics_of(reply.content).items() if not isinstance(value, list)}
     remarks = {**remarks, "extra_examples": numbers.get(keys.EXTRA_EXAMPLES, 0)}
     return {
@@ -174,4 +184,5 @@ def _measurements(task: Task, reply: Message, size: int, remarks: Mapping[str, f
         "compute_seconds": numbers.get(keys.COMPUTE_SECONDS),
         "examples": numbers.get(keys.NUM_EXAMPLES),
         "bytes": size,
+        **{key.replace("-", "_"): value for key, value in link.items()},
     } | {name: value for name, value in remarks.items() if value}

@@ -29,7 +29,7 @@ from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
 from fedext.runtime.clock import ClockedGrid, Replied, is_real
 from fedext.runtime.exchange import BadReply, Flight
 from fedext.runtime.federated_evaluation import FederatedEvaluation
-from fedext.runtime.ledger import Fault, Ledger, fault_of
+from fedext.runtime.ledger import Fault, Ledger, Link, fault_of
 from fedext.runtime.pool import Backoff, Pool
 from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
@@ -273,17 +273,17 @@ class Loop(Resumable):
                 self._backoff.retry(node)
 
     def _receive(self, reply: Message, arrived: float, queued: float) -> None:
-        message_id = reply.metadata.reply_to_message_id
+        message_id, link = reply.metadata.reply_to_message_id, records.take_transfers(reply)
         if flight := self._flights.pop(message_id, None):
             self._alarms.cancel(message_id)
             self.run.running -= 1
             self._pool.release(flight.task.node)
             size = records.size_of(reply)
             self._unpacker.unpack(reply, flight.request)
-            self._tell(partial(self._settle, flight, arrived, queued, size), [reply])
+            self._tell(partial(self._settle, flight, arrived, queued, size, link), [reply])
         elif task := self._given_up.pop(message_id, None):
             self._pool.release(task.node)
-            self._ledger.late(task, reply, queued=queued)
+            self._ledger.late(task, reply, link, queued=queued)
 
     def _give_up(self, limit: TimeLimit) -> None:
         """Free the slot, but not the node: Flower cannot cancel a task."""
@@ -300,7 +300,7 @@ class Loop(Resumable):
         self._tell(lambda _: self._fail(flight.task, fault, detail), [reply])
 
     def _settle(
-        self, flight: Flight, arrived: float, queued: float, size: int, replies: Sequence[Message]
+        self, flight: Flight, arrived: float, queued: float, size: int, link: Link, replies: Sequence[Message]
     ) -> Version | None:
         if not replies:
             return self._fail(flight.task, Fault.WITHHELD, "aggregate_train did not pass the reply to super()", size)
@@ -314,12 +314,13 @@ class Loop(Resumable):
         except BadReply as problem:
             return self._fail(flight.task, Fault.REJECTED, f"its reply was rejected, as {problem}", size)
         if update is None:
-            self._ledger.arrive(flight.task, reply, size, has_examples=False)
+            self._ledger.arrive(flight.task, reply, size, link, has_examples=False)
             self._ledger.drop(flight.task, "its node has no examples")
             self._pool.rest_empty(flight.task.node)
             return self._strategy.on_failure(self.run, flight.task)
         update, excess_norm = update.clipped(limit) if (limit := self._strategy.max_update_norm) else (update, 0.0)
-        self._ledger.arrive(flight.task, reply, size, bool(update.arrays), queued=queued, clipped_from=excess_norm)
+        remarks = {"queued": queued, "clipped_from": excess_norm}
+        self._ledger.arrive(flight.task, reply, size, link, bool(update.arrays), True, **remarks)
         if update.arrays:  # a node that cannot train may still answer probes
             self._backoff.succeeded(update.node)
         self._pool.has_examples(update.node)

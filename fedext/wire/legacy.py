@@ -57,7 +57,7 @@ def translate_reply(reply: Message, request: Message) -> Message:
     parts: Mapping[str, Any] = {name.removeprefix(f"{prefix}res."): record for name, record in reply.content.items()}
     if parts["status"]["code"]:
         return flower.error_reply(request, flower.CLIENT_RAISED, parts["status"]["message"])
-    numbers = numbers_in(parts["metrics"])
+    numbers = numbers_in(parts["metrics"]) | records.take_transfers(reply)
     metrics = {**numbers, **parts.get("loss", {}), keys.NUM_EXAMPLES: parts["num_examples"]["num_examples"]}
     content = RecordDict({"metrics": MetricRecord(metrics)})
     if others := {key: value for key, value in parts["metrics"].items() if key not in numbers}:

@@ -121,6 +121,13 @@ def metrics_of(content: RecordDict) -> dict[str, Any]:
     return {key: value for record in metric_records(content).values() for key, value in entries(record).items()}
 
 
+def take_transfers(reply: Message) -> dict[str, float]:
+    """Remove from a reply what its node measured of its link, which is no metric of the app's, and return it."""
+    found = map(entries, metric_records(reply.content).values()) if reply.has_content() else ()
+    taken = {key: metrics.pop(key) for metrics in found for key in keys.TRANSFERS if key in metrics}
+    return {key: value for key, value in taken.items() if type(value) is not list and 0 <= value < math.inf}
+
+
 def scores_in(content: RecordDict) -> dict[str, float]:
     """Return a reply's single numbers, but for those that only say how large its task was."""
     sizes = (keys.NUM_EXAMPLES, keys.LOCAL_STEPS, keys.COMPUTE_SECONDS)

@@ -110,3 +110,14 @@ def test_a_fleet_file_is_written_whole_or_not_at_all(tmp_path, monkeypatch, caps
     (tmp_path / "link.csv").symlink_to("nowhere")
     assert main(["calibrate", str(tmp_path), "--out", str(tmp_path / "link.csv")]) == 2
     assert main(["calibrate", str(tmp_path)]) == 0
+
+
+def test_a_warm_nodes_transfers_reach_the_log_and_no_metric(tmp_path):
+    link = {"download_seconds": 0.0, "download_bytes": 8}
+    app = client(lambda call: call.reply(loss=1, **link if call.task else {}), lambda call: {"loss": 2, **link})
+    run = play(FedBuff(1, fraction_evaluate=1), [1], app, num_rounds=2, log_train_metrics=True)
+    assert [{key: event[key] for key in event if "load" in key} for event in run.of("arrival")] == [{}, link]
+    assert run.of("arrival", "metrics") == [{"loss": 1}] * 2
+    assert (dict(run.result.train_metrics_clientapp[2]), dict(run.result.evaluate_metrics_clientapp[2])) == (
+        *({"loss": 1}, {"loss": 2}),
+    )
