@@ -3,6 +3,7 @@ import ipaddress
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -40,6 +41,22 @@ def no_page(monkeypatch):
 @pytest.fixture
 def assemble_at_once(monkeypatch):
     monkeypatch.setattr("fedext.runtime.realtime.roster._ASSEMBLY_QUIET_SECONDS", 0)
+
+
+@pytest.fixture
+def gpu():
+    """A real one where there is one."""
+    import torch
+
+    from tests.pretend_cuda import pretend_cuda
+
+    with nullcontext() if torch.cuda.is_available() else pretend_cuda():
+        yield "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 def _is_loopback(host):

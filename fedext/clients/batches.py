@@ -15,6 +15,7 @@ from fedext.core.errors import SettingError
 Batch: TypeAlias = tuple[Any, Any]
 Collate: TypeAlias = Callable[[list[Any]], Batch]
 
+PADDING = -100  # the label that PyTorch's losses skip
 _STEPS_AT_ONCE = 32
 _HUGGING_FACE_INPUTS = {"input_ids", "pixel_values", "input_values", "input_features"}
 _NOT_AN_EXAMPLE = (
@@ -135,6 +136,10 @@ class Rows:
     @cached_property
     def size(self) -> int:
         return len(self.indices)
+
+    @cached_property
+    def has_padding(self) -> bool:
+        return self.targets.dtype == torch.long and bool((self.targets[self.indices] == PADDING).any())
 
     @cached_property
     def form(self) -> tuple[Any, ...]:

@@ -1,19 +1,21 @@
 """A PyTorch model's loss on a batch, and its scores on a data set."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
-from fedext.clients.batches import Batch, Batches
-from fedext.clients.models import keeping_modes
+from fedext.clients.batches import PADDING, Batch, Batches
+from fedext.clients.models import keeping_modes, without_cudnn
 from fedext.core.errors import SettingError
 
 Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
-PADDING = -100  # the label that PyTorch's losses skip
 _EVALUATION_BATCH, _TRANSFORMER_BATCH = 256, 32
 _MOST_OUTPUTS_AT_ONCE = 2**25  # a language model has one for each word of its vocabulary, at each position
 _LARGEST_EXPONENT = 700.0  # of a float64
@@ -27,6 +29,17 @@ def classification_loss(outputs: torch.Tensor, targets: torch.Tensor) -> torch.T
             "The default loss is cross-entropy, but the model has one output. Pass loss=nn.MSELoss() or another."
         )
     return nn.functional.cross_entropy(outputs, targets)
+
+
+def placed(loss: Loss, device: torch.device) -> Loss:
+    """Return the loss, or a copy if it holds tensors that are elsewhere, such as weights for the classes."""
+    if isinstance(loss, nn.Module):
+        attributes = (value for module in loss.modules() for value in vars(module).values())
+        held: list[object] = [*loss.parameters(), *loss.buffers(), *attributes]
+    else:
+        held = [*loss.args, *loss.keywords.values()] if isinstance(loss, partial) else []
+    there = {id(t): t.detach().to(device) for t in held if isinstance(t, torch.Tensor) and t.to(device) is not t}
+    return copy.deepcopy(loss, there) if there else loss
 
 
 def forward(model: nn.Module, inputs: Any) -> Any:
@@ -97,20 +110,16 @@ def measure(
     """
     buffers = [(buffer, buffer.clone()) for buffer in model.buffers()] if batch_statistics else []
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    with keeping_modes(model):
+    # cuDNN has no backward pass for a recurrent layer in evaluation mode.
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    with keeping_modes(model), without_cudnn() if is_recurrent else nullcontext():
         for module in [module for module in model.modules() if module.training]:
-            normalises = batch_statistics and hasattr(module, "running_mean")
-            # cuDNN has no backward pass for a recurrent layer in evaluation mode.
-            module.training = normalises or (isinstance(module, nn.RNNBase) and _is_on_cuda(module))
+            module.training = batch_statistics and hasattr(module, "running_mean")
         value = loss_on(model, batch, loss)
         gradients = torch.autograd.grad(value, list(parameters.values()), materialize_grads=True)
     for buffer, before in buffers:
         buffer.copy_(before)
     return float(value.detach()), {name: g.to_dense() for name, g in zip(parameters, gradients, strict=True)}
-
-
-def _is_on_cuda(module: nn.Module) -> bool:
-    return any(parameter.is_cuda for parameter in module.parameters())
 
 
 def score(model: nn.Module, data: Batches, loss: Loss) -> dict[str, float]:

@@ -79,6 +79,17 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
             module.training = was_training
 
 
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """PyTorch's own `cudnn.flags` would reset the user's other flags too."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        if was_enabled:  # or a thread that came second would leave it off for good
+            torch.backends.cudnn.enabled = True
+
+
 def set_training(model: nn.Module) -> None:
     held = list(held_in_eval(model))
     model.train()

@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.factories import SharedBase, WholeModels
-from fedext.clients.losses import Loss, all_batches, classification_loss, score
+from fedext.clients.losses import Loss, all_batches, classification_loss, placed, score
 from fedext.clients.models import copy_of
 from fedext.clients.mods import compression_mod
 from fedext.clients.stacked.examination import CannotStack, StackableModel
@@ -149,7 +149,8 @@ class TorchClient(ClientApp):
             if not isinstance(self._models, WholeModels) or self._options != StepOptions():
                 raise CannotStack("it keeps frozen weights at home, clips its gradients, or mixes precisions")
             device, largest = pick_device(self._device), math.inf if self._stack else _LARGEST_WORTH_STACKING
-            model = StackableModel(self._models.build, self._data, self._loss, self._optimizer, device, largest)
+            loss = placed(self._loss, device)
+            model = StackableModel(self._models.build, self._data, loss, self._optimizer, device, largest)
         except CannotStack as reason:
             if self._stack:
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
@@ -170,7 +171,7 @@ class TorchClient(ClientApp):
         batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
         training = Training(
             model=model,
-            loss=self._loss,
+            loss=placed(self._loss, device),
             optimizer=self._make_optimizer(config, request, model),
             batches=data.shuffled(batch_size, order_seed),
             sample=lambda count, size: islice(data.shuffled(size, sample_seed), count),
@@ -203,8 +204,8 @@ class TorchClient(ClientApp):
         )
 
     def _score(self, model: nn.Module, data: Batches) -> dict[str, float]:
-        with self._options.autocast(pick_device(self._device)):
-            return score(model, data, self._loss)
+        with self._options.autocast(device := pick_device(self._device)):
+            return score(model, data, placed(self._loss, device))
 
     def _model_of(self, request: Message) -> nn.Module:
         device = pick_device(self._device)
@@ -252,6 +253,12 @@ def pick_device(device: str | torch.device) -> torch.device:
         chosen = torch.device(device)
     except RuntimeError:
         raise SettingError(f"The device must be auto, cpu, cuda or cuda:N, not {device!r}.") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+    # The driver's tools may count a GPU that this build of PyTorch cannot use.
+    if chosen.type == "cuda" and not (torch.cuda.is_available() and (chosen.index or 0) < torch.cuda.device_count()):
         raise SettingError(f"This machine has no CUDA device {str(device)!r}. Choose cpu or auto.")
+    if chosen.type not in ("cpu", "cuda"):
+        try:
+            torch.zeros((), device=chosen).item()
+        except Exception:  # each kind of device has its own error
+            raise SettingError(f"This machine has no device {str(device)!r}. Choose cpu or auto.") from None
     return chosen

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from fedext.clients.batches import Batch
 from fedext.clients.loaders import LoaderBatches
-from fedext.clients.losses import Loss
+from fedext.clients.losses import Loss, placed
 from fedext.clients.models import keeping_modes, load_weights, set_training, to_tensors
 from fedext.clients.names import Names
 from fedext.clients.parts import (
@@ -73,7 +73,7 @@ def train(
         return idle_task(model, settings, with_own(parts))
     training = Training(
         model=model,
-        loss=loss,
+        loss=loss if _is_trained(loss, optimizer) else placed(loss, device),
         optimizer=optimizer,
         batches=source.repeated(),
         sample=source.sample,
@@ -97,6 +97,11 @@ def train(
     if not keys.is_probe(settings):
         source.advance(int(trained.metrics[keys.LOCAL_STEPS]))
     return trained
+
+
+def _is_trained(loss: Loss, optimizer: torch.optim.Optimizer) -> bool:
+    own = set(map(id, loss.parameters())) if isinstance(loss, nn.Module) else ()
+    return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
 
 
 def load_personal(model: nn.Module, context: Context) -> bool:

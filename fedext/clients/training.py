@@ -90,13 +90,19 @@ class Part:
 
 
 def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]) -> None:
-    """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one."""
+    """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one.
+
+    A GPU loads its libraries and kernels in the first step, which says nothing of its speed. So there, that
+    step is counted as no longer than the others' mean, and a probe takes one more step, which is not counted.
+    """
     started = time.perf_counter()
     stop_at = started + training.config.get(keys.STOP_SECONDS, math.inf)
     if is_torchs(training.loss) and option_of(training.loss, "reduction") == "none":
         raise SettingError('The loss must give one number for a batch: leave out reduction="none".')
     set_training(training.model)
-    autocast = partial(training.options.autocast, next(training.model.parameters()).device)
+    device = next(training.model.parameters()).device
+    autocast, warms_up = partial(training.options.autocast, device), device.type != "cpu"
+    spare_steps = int(warms_up and keys.is_probe(training.config))
     with autocast():  # parts run the model too
         parts = [part(training) for part in known_parts if part.key in training.config]
 
@@ -105,15 +111,22 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
             part.after_backward()
 
     stepper = Stepper(training.optimizer, training.options, adjust, lambda: sum(part.penalty() for part in parts))
-    losses = []
+    losses: list[torch.Tensor] = []
+    began = first_ended = time.perf_counter()
     with stepper.attached():
-        for batch in islice(training.batches, steps):
+        for batch in islice(training.batches, steps + spare_steps):
             losses.append(stepper.step(partial(loss_on, training.model, batch, training.loss)))
             for part in parts:
                 with autocast():
                     part.after_step(batch)
-            if time.perf_counter() >= stop_at:
+            if warms_up and len(losses) == 1:
+                first_ended = _time_after(losses[0])
+            if time.perf_counter() >= stop_at and len(losses) > spare_steps:
                 break
+    if warms_up and len(losses) > 1:
+        usual = 0 if spare_steps else (_time_after(losses[-1]) - first_ended) / (len(losses) - 1)
+        started += max(0, first_ended - began - usual)
+        del losses[:spare_steps]
     for part in parts:
         with autocast():
             part.finish()
@@ -122,3 +135,8 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
     training.metrics[keys.LOCAL_STEPS] = len(losses)
     training.metrics[keys.TRAIN_LOSS] = sum(known) / len(known) if known else math.nan
     training.metrics[keys.COMPUTE_SECONDS] = time.perf_counter() - started
+
+
+def _time_after(loss: torch.Tensor) -> float:
+    float(loss)  # waits for all that a GPU has been given
+    return time.perf_counter()

@@ -106,6 +106,7 @@ def test_idx_files_and_evaluation_only_at_the_end(tmp_path):
         ("run --model torch.nn:Flatten", "no parameters"),
         ("run --fleet tablets", "--fleet must be"),
         ("run --device gpu", "auto, cpu, cuda"),
+        *[("run --device mps", "no device 'mps'")] * (sys.platform == "linux"),
         ("run --data-dir .", "leave out --data-dir"),
         ("run --dataset fashion-mnist --data-dir nowhere", "nowhere does not exist"),
         ("run --dataset fashion-mnist --data-dir .", "lacks train-images-idx3-ubyte"),

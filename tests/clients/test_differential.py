@@ -21,6 +21,7 @@ INSTRUCTIONS = {
     "AsyPFL": {"lr-scale": 0.5, "personal-lambda": 2.0, "personal-lr-scale": 1.0, "fisher-examples": 0},
     "TimelyFL": {"frozen-arrays": None},
 }
+AT_ONCE = INSTRUCTIONS["AdaptiveFedProx"] | INSTRUCTIONS["FedADM"] | INSTRUCTIONS["AsyPFL"]
 
 
 def built(kind):
@@ -37,8 +38,8 @@ def sent(model, names):
     return ArrayRecord({name: state[name] for name in names})
 
 
-def config_for(kind, strategy):
-    config = {"local-steps": STEPS, "lr": RATE, "batch-size": SIZE} | INSTRUCTIONS[strategy]
+def config_for(kind, instructions):
+    config = {"local-steps": STEPS, "lr": RATE, "batch-size": SIZE} | instructions
     if "frozen-arrays" in config:  # the first weight that trains, under each of its names
         named = [(name, p) for name, p in built(kind).named_parameters(remove_duplicate=False) if p.requires_grad]
         config["frozen-arrays"] = [name for name, p in named if p is named[0][1]]
@@ -79,15 +80,15 @@ def by_hand(kind, config):
             for v, w, gradient, rate in zip(own, weights, gradients, rates, strict=True):
                 v.data = (v.data - rate * gradient.to_dense() + rate * tie * w.data) / (1 + rate * tie)
     metrics = {"num-examples": SIZE, "local-steps": STEPS, "train-loss": sum(each[0] for each in losses) / STEPS}
-    if "measure-start" in config:
+    if "measure-start" in config and "measure-ends" not in config:
         metrics["start-loss"] = start / (SIZE if getattr(loss, "reduction", "") == "sum" else 1)
     return floats(model.state_dict()), floats(personal.state_dict()), metrics
 
 
-def through_torch_client(kind, config, state, exchange):
+def through_torch_client(kind, config, state, exchange, device):
     loss = {"loss": kind.loss} if kind.loss else {}
     app = TorchClient(
-        lambda: built(kind), [kind.data()], optimizer=kind.optimizer, exchange=exchange, device="cpu", **loss
+        lambda: built(kind), [kind.data()], optimizer=kind.optimizer, exchange=exchange, device=device, **loss
     )
     arrays = app.initial_arrays()
     config = config | dict(getattr(arrays, "config", {}))
@@ -95,8 +96,8 @@ def through_torch_client(kind, config, state, exchange):
     return list(arrays), *ask(app, config, arrays, state=state)
 
 
-def through_train(kind, config, state, _):
-    model = built(kind)
+def through_train(kind, config, state, _, device):
+    model = built(kind).to(device)
     optimizer = kind.optimizer([p for p in model.parameters() if p.requires_grad], lr=RATE)
     loss = kind.by_hand or kind.loss or nn.functional.cross_entropy
     with server_identity():
@@ -109,20 +110,28 @@ def through_train(kind, config, state, _):
 @pytest.mark.parametrize("strategy", INSTRUCTIONS)
 @pytest.mark.parametrize("name", KINDS)
 def test_weights_examples_and_metrics_are_those_of_a_plain_loop(name, strategy):
-    kind = KINDS[name]
-    config = config_for(kind, strategy)
+    assert_as_by_hand(KINDS[name], INSTRUCTIONS[strategy], "cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if name not in ("DataParallel", "compiled")])
+def test_on_a_gpu_they_are_those_of_a_plain_loop_on_the_cpu(name, gpu):
+    assert_as_by_hand(KINDS[name], AT_ONCE, gpu)
+
+
+def assert_as_by_hand(kind, instructions, device):
+    config = config_for(kind, instructions)
     weights, personal, expected = by_hand(kind, config)
     close = {"atol": kind.tolerance, "rtol": kind.tolerance}
     for way, exchange in ((through_train, None), (through_torch_client, "all"), (through_torch_client, "trainable")):
         state = RecordDict()
-        names, arrays, metrics = way(kind, config, state, exchange)
+        names, arrays, metrics = way(kind, config, state, exchange, device)
         uploaded = [name for name in names if name not in config.get("frozen-arrays", ())]
         assert [name for name in arrays if not name.startswith("gradient/")] == uploaded
         torch.testing.assert_close(
             {name: torch.tensor(arrays[name]).float() for name in uploaded}, {n: weights[n] for n in uploaded}, **close
         )
         assert {key: metrics[key] for key in expected} == pytest.approx(expected, rel=10 * kind.tolerance)
-        if strategy == "AsyPFL":
+        if "personal-lambda" in config:
             model = built(kind)
             assert load_personal(model, Context(1, 0, {}, state, {}))
             torch.testing.assert_close(floats(model.state_dict()), personal, **close)

@@ -12,10 +12,9 @@ from torch.utils.data import TensorDataset
 from fedext.clients import TorchClient
 from fedext.clients.parts import personal_step
 from fedext.strategies import AsyPFL, FedADM, TimelyFL
-from tests.clients.test_torch_client import DEVICES, ask, assert_same, blobs, reference, small_net
+from tests.clients.test_torch_client import ask, assert_same, blobs, reference, small_net
 from tests.helpers import arrays_of, play
 
-pytestmark = pytest.mark.parametrize("device", DEVICES)
 PERSONAL = {"personal-lambda": 2.0, "personal-lr-scale": 0.5, "fisher-examples": 64}
 
 

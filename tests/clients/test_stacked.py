@@ -20,12 +20,11 @@ from fedext.clients.stacked.stacker import TorchStacker
 from fedext.core.errors import SettingError
 from fedext.grids import in_process
 from fedext.strategies import AsyPFL, EventStrategy, FedADM, FedBuff, FedCompass, Send, TimelyFL, Version
-from fedext.tasks.models import cnn, linear, mlp, resnet20
+from fedext.tasks.models import cnn, linear, mlp, resnet20, vgg11
 from tests.helpers import play
 
 SHAPE, SIZES = (1, 8, 8), [40, 23, 5, 64, 31, 17]
 CONFIG = {"lr": 0.05, "batch-size": 8, "local-steps": 4}
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
 
 def datasets(dtype=torch.float32):
@@ -94,22 +93,42 @@ OPTIMIZERS = {
 }
 
 
-def updates(build, stack, dtype, **options):
-    app = TorchClient(lambda: build().to(dtype), datasets(dtype), stack=stack, **options)
+def updates(build, stack, dtype, data=None, **options):
+    app = TorchClient(lambda: build().to(dtype), data or datasets(dtype), stack=stack, **options)
     fleet = Fleet.scripted([1, 2.5, 0.5, 0.1, 1.1, 1.7])
     play(strategy := Varied(), fleet, app, app.initial_arrays(), CONFIG | {"lr": 0.02}, num_rounds=9)
     return strategy.state
 
 
-@pytest.mark.parametrize("device", ["cpu", CUDA])
+# ResNet-20 has no layer that the others lack, and would take the pretend GPU half a minute.
+@pytest.mark.parametrize(
+    ("model", "device"),
+    [(model, "cpu") for model in MODELS] + [(model, "cuda") for model in MODELS if model != "resnet20"],
+    indirect=["device"],
+)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.broad
 def test_each_update_is_the_plain_paths(model, optimizer, device, stacks, monkeypatch):
     monkeypatch.setitem(stacker._LIMITS, "cpu", stacker._LIMITS["cuda"])
     # In double precision, so that a mistake cannot pass for rounding error.
     options = {"dtype": torch.float64, "optimizer": OPTIMIZERS[optimizer], "device": device}
     plain, stacked = (updates(MODELS[model], stack, **options) for stack in (False, True))
+    assert_same_updates(plain, stacked, stacks)
+
+
+@pytest.mark.parametrize("weights", [None, [1.0, 5, 2]], ids=["plain", "class weights"])
+@pytest.mark.parametrize("model", ["mlp", "custom"])
+def test_a_stack_skips_labels_of_minus_100_even_a_whole_batch_of_them(model, weights, device, stacks):
+    inputs, labels = datasets(torch.float64)[0].tensors
+    # Node 3 takes 35 steps, and has a label for one example in 20. Most of its batches of 8 thus have none.
+    data = [TensorDataset(inputs, labels.where(torch.arange(40) % n == 1 % n, -100)) for n in (2, 1, 2, 20, 1, 2)]
+    options = {"loss": nn.CrossEntropyLoss(weights and torch.tensor(weights).double()), "device": device}
+    plain, stacked = (updates(MODELS[model], stack, torch.float64, data, **options) for stack in (False, True))
+    assert 3 in [update.node for update in plain]
+    assert_same_updates(plain, stacked, stacks)
+
+
+def assert_same_updates(plain, stacked, stacks):
     assert sum(stacks) >= 9
     assert max(stacks) > 1
     for one, other in zip(plain, stacked, strict=True):
@@ -258,6 +277,14 @@ def test_what_is_trained_ahead_is_bounded(monkeypatch, stacks):
 def test_resnet20_qualifies_at_its_real_size(seed):
     data = TensorDataset(torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(seed)), torch.arange(8))
     assert TorchClient(partial(resnet20, (3, 32, 32), 10), [data], optimizer=OPTIMIZERS["momentum"]).stacker()
+
+
+@pytest.mark.parametrize("build", [resnet20, vgg11])
+@pytest.mark.broad
+def test_deep_models_qualify_on_a_gpu_that_convolves_in_tf32(build, gpu):
+    data = TensorDataset(torch.randn(8, 3, 32, 32, generator=torch.Generator().manual_seed(0)), torch.arange(8))
+    assert TorchClient(partial(build, (3, 32, 32), 10), [data], device=gpu, stack=True).stacker()
+    assert (torch.backends.cudnn.enabled, torch.backends.cudnn.allow_tf32) == (True, True)
 
 
 def test_resnet20_has_nineteen_convolutions_of_the_right_widths():

@@ -15,8 +15,6 @@ from fedext.strategies import AdaptiveFedProx, FedBuff, FedOpt, TimelyFL
 from fedext.wire.flower import server_identity
 from tests.helpers import arrays_of, play
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA"))]
-
 
 def blobs(size=24, seed=0):
     labels = torch.arange(size) % 2
@@ -58,7 +56,6 @@ def small_net():
     return nn.Sequential(nn.Linear(4, 5, bias=False), nn.BatchNorm1d(5), nn.Tanh(), nn.Linear(5, 2))
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "optimizer",
     [None, partial(torch.optim.SGD, momentum=0.9), torch.optim.AdamW, partial(torch.optim.LBFGS, max_iter=2)],
@@ -73,7 +70,6 @@ def test_it_trains_as_a_plain_loop_does(optimizer, device):
     assert metrics["compute-seconds"] > 0
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_the_proximal_term_is_half_mu_times_the_squared_distance_from_a_copy(device):
     model, data = small_net(), blobs()
     arrays, metrics = ask(TorchClient(model, [data], device=device), {"local-steps": 4, "lr": 0.5, "proximal-mu": 0.7})

@@ -114,10 +114,6 @@ def test_a_simulation_writes_no_state(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
-
-
-@pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_running_out_of_memory_fails_the_task_and_not_the_run(device):
     def greedy_once(outputs, targets):
         calls.append(1)

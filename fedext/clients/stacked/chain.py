@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from fedext.clients.batches import PADDING
 from fedext.clients.losses import Loss, classification_loss
 from fedext.clients.stacked.stack import Stack
 
@@ -63,10 +64,16 @@ class ChainStep:
         values = [features.detach()]
         for transposed, bias in zip(self._transposed, self._biases, strict=True):
             values.append(torch.baddbmm(bias, values[-1] if len(values) == 1 else values[-1].relu_(), transposed))
-        logs, labels = values.pop().log_softmax(2), targets.unsqueeze(2)
-        losses = logs.gather(2, labels).mean((1, 2)).neg_()
+        logs, labels, factors = values.pop().log_softmax(2), targets.unsqueeze(2), self._factors
+        if self._stack.has_padding:
+            is_known = labels != PADDING
+            labels, counts = labels * is_known, is_known.sum(1, keepdim=True)
+            losses = logs.gather(2, labels).where(is_known, 0).sum((1, 2)).neg_() / counts.flatten()
+            factors = factors * is_known * labels.shape[1] / counts.clamp(min=1)
+        else:
+            losses = logs.gather(2, labels).mean((1, 2)).neg_()
         # The gradient at each layer's output, last layer first, and already times minus the rate.
-        changes = [logs.exp_().scatter_add_(2, labels, self._minus_ones).mul_(self._factors)]
+        changes = [logs.exp_().scatter_add_(2, labels, self._minus_ones).mul_(factors)]
         for layer in range(len(values) - 1, self._first, -1):
             changes.append(torch.ops.aten.threshold_backward(changes[-1].bmm(self._weights[layer]), values[layer], 0))
         kernels = [self._leaves[name] for name in self._kernels]

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,9 +12,9 @@ from flwr.app import ArrayRecord
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedext.clients.batches import Batches, Rows
+from fedext.clients.batches import PADDING, Batches, Rows
 from fedext.clients.losses import Loss, all_batches, loss_on
-from fedext.clients.models import copy_of, load_weights, set_training
+from fedext.clients.models import copy_of, load_weights, set_training, without_cudnn
 from fedext.clients.parts import start_metrics
 from fedext.clients.stacked.chain import ChainStep, chain_of
 from fedext.clients.stacked.stack import MappedStep, Rule, Stack
@@ -49,7 +50,7 @@ class StackableModel:
             raise CannotStack("its data is not a TensorDataset of inputs and targets, or a Subset of one")
         chosen = sample.indices[torch.arange(_TRIAL_BATCH) % sample.size]
         inputs, targets = (tensor[chosen].to(device) for tensor in (sample.inputs, sample.targets))
-        with seeded(0):
+        with seeded(0), _full_precision() if device.type == "cuda" else nullcontext():
             self._model, self._loss = build().to(device), loss
             set_training(self._model)
             self.state = dict(self._model.state_dict())
@@ -86,7 +87,8 @@ class StackableModel:
         """This also measures `bytes_per_example`: an input, and what the backward pass needs of it."""
         arrays = {name: torch.stack([array, array]).contiguous() for name, array in self.state.items()}
         rates = torch.full((2,), _TRIAL_RATE, device=inputs.device)
-        step = self.step(Stack(arrays, self.trainable, rates, None, self.rule), frozenset())
+        stack = Stack(arrays, self.trainable, rates, None, self.rule, bool((targets == PADDING).any()))
+        step = self.step(stack, frozenset())
         saved: dict[int, int] = {}
 
         def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -116,6 +118,17 @@ class StackableModel:
             loss_on(model, (inputs, targets), self._loss).backward()
             own.step()
         return dict(model.state_dict())
+
+
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """cuDNN convolves in TF32 by default, with 10 bits. A deep model magnifies that rounding beyond the tolerance."""
+    with without_cudnn(), ExitStack() as restore:
+        with suppress(RuntimeError):  # PyTorch does not tell once its newer, finer switches have been used
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                restore.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
+        yield
 
 
 def _distance(one: torch.Tensor, other: torch.Tensor) -> float:

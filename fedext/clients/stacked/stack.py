@@ -23,13 +23,17 @@ class Rule:
 
 @dataclass
 class Stack:
-    """`arrays` are the models, which train in place. `mus` is None if no client has a proximal term."""
+    """`arrays` are the models, which train in place. `mus` is None if no client has a proximal term.
+
+    `has_padding` says that some labels may be -100. A batch with no other has a loss of NaN, and no gradient.
+    """
 
     arrays: dict[str, torch.Tensor]
     trained: Collection[str]
     rates: torch.Tensor
     mus: torch.Tensor | None
     rule: Rule
+    has_padding: bool
     _anchors: dict[str, torch.Tensor] = field(init=False)
     _velocities: dict[str, torch.Tensor] = field(default_factory=dict, init=False)
 

@@ -68,18 +68,23 @@ class TorchStacker:
         step, totals = self._model.step(stack, tasks[0].frozen), torch.zeros(len(tasks), device=self._device)
         seeds = [draw_seeds(torch.Generator().manual_seed(task.job.seed))[0] for task in tasks]
         data, steps = [task.rows for task in tasks], [task.steps for task in tasks]
+        unlabelled = torch.zeros_like(totals)  # batches, which a task's mean loss leaves out
         for inputs, targets in stacked_batches(data, seeds, steps, tasks[0].batch_size, self._device):
-            (totals if len(inputs) == len(totals) else totals[: len(inputs)]).add_(step(inputs, targets))
+            losses = step(inputs, targets)
+            if stack.has_padding:
+                unlabelled[: len(losses)].add_(losses.isnan())
+                losses = losses.where(~losses.isnan(), 0)
+            (totals if len(losses) == len(totals) else totals[: len(losses)]).add_(losses)
         trained = {name: array.numpy(force=True) for name, array in stack.arrays.items() if name not in tasks[0].frozen}
         seconds = (time.perf_counter() - started) / len(tasks)
         replies: dict[int, Message] = {}
-        for row, (task, total) in enumerate(zip(tasks, totals.tolist(), strict=True)):
+        for row, (task, total, skipped) in enumerate(zip(tasks, totals.tolist(), unlabelled.tolist(), strict=True)):
             arrays = {} if task.config.get(keys.PROBE) else {name: array[row, ...] for name, array in trained.items()}
             (name, sent), at_start = records.model_of(task.job.request), {}
             if keys.MEASURE_START in task.config:
                 dataset = self._data[int(task.job.context.node_config["partition-id"])]
                 at_start = self._model.start_metrics(sent, Batches(dataset, self._device))
-            metrics = _metrics(task, at_start, total, seconds)
+            metrics = _metrics(task, at_start, total / (task.steps - skipped or math.nan), seconds)
             content = records.content_of({name: records.encode(arrays), "metrics": metrics})
             replies[order[row]] = Message(content, reply_to=task.job.request)
         return [replies[index] for index in range(len(members))]
@@ -122,10 +127,11 @@ class TorchStacker:
             raise ValueError("the request has arrays that the model lacks")
         rates, mus = torch.tensor([(task.rate, task.mu) for task in tasks], dtype=torch.float64, device=self._device).T
         trained = [name for name in self._model.trainable if name not in tasks[0].frozen]
-        return Stack(arrays, trained, rates, mus if tasks[0].mu else None, self._model.rule)
+        has_padding = any(task.rows.has_padding for task in tasks)
+        return Stack(arrays, trained, rates, mus if tasks[0].mu else None, self._model.rule, has_padding)
 
 
-def _metrics(task: _Task, at_start: Mapping[str, float], total_loss: float, seconds: float) -> MetricRecord:
+def _metrics(task: _Task, at_start: Mapping[str, float], loss: float, seconds: float) -> MetricRecord:
     """Those of the plain path, in its order."""
     config = task.config
     metrics: dict[str, Any] = {keys.NUM_EXAMPLES: task.rows.size}
@@ -134,5 +140,5 @@ def _metrics(task: _Task, at_start: Mapping[str, float], total_loss: float, seco
         metrics[keys.EPOCH_STEPS] = task.epoch_steps
     if keys.FROZEN_ARRAYS in config:
         metrics[keys.FROZEN_ARRAYS] = len(config[keys.FROZEN_ARRAYS])
-    measured = {keys.LOCAL_STEPS: task.steps, keys.TRAIN_LOSS: total_loss / task.steps, keys.COMPUTE_SECONDS: seconds}
+    measured = {keys.LOCAL_STEPS: task.steps, keys.TRAIN_LOSS: loss, keys.COMPUTE_SECONDS: seconds}
     return records.metric_record({**metrics, **at_start, **measured})
