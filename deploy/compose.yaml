@@ -18,8 +18,11 @@ services:
   server:
     <<: *common
     profiles: [server]
-    # It idles once the run is complete, or Docker would start it again.
-    entrypoint: [sh, -c, fedext deploy server . experiment.toml && exec sleep infinity]
+    # It idles once the run is complete, or Docker would start it again. A shell passes on no signal by itself.
+    entrypoint:
+      - sh
+      - -c
+      - fedext deploy server . experiment.toml & trap 'kill $$!; wait $$!; exit' TERM INT; wait $$! && exec sleep infinity
     ports:
       - ${PORT:-9092}:${PORT:-9092}
 

@@ -46,7 +46,7 @@ def _main(argv: Sequence[str] | None) -> int:
         if unknown:
             hint = "" if unknown[0].startswith("-") else " To give several values, repeat the option."
             if unknown[0] == "--resume":
-                hint = " Leave it out: 'deploy server' always resumes, and the other commands cannot."
+                hint = " Leave it out: a deployment always resumes its run, and the other commands cannot."
             arguments.parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
         arguments.command(arguments)
     except Exception as error:

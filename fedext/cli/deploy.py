@@ -17,7 +17,8 @@ def register(commands: Commands) -> None:
     own = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=Parser)
 
     parser = add_command(own, "local", "start a SuperLink and SuperNodes on this machine, train and report", local)
-    add_experiment_options(parser, strategies="fedbuff", clients=f"{LOCAL_NODES} SuperNodes")
+    add_experiment_options(parser, strategies="fedbuff", clients=f"{LOCAL_NODES} SuperNodes", device="auto")
+    _add_server_options(parser)
 
     parser = add_command(own, "init", "make certificates, keys and a bundle for each device, or add devices", init)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -28,6 +29,11 @@ def register(commands: Commands) -> None:
     parser = add_command(own, "server", "run an experiment on the devices, resuming it after any stop", server)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="the server's bundle")
     add_experiment_options(parser, "FOLDER/run", strategies="fedbuff", clients="a partition for each device")
+    _add_server_options(parser)
+
+    parser = add_command(own, "status", "show the run's version and metric, and how each node is doing", status)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="the server's bundle, or a run's folder")
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
 
     for name, summary, command in (
         ("check", "check this device's software, CUDA, data and clock, and the server's certificate", check),
@@ -37,18 +43,29 @@ def register(commands: Commands) -> None:
         parser.add_argument("folder", type=Path, metavar="FOLDER", help="the device's bundle")
 
 
+def _add_server_options(parser: Parser) -> None:
+    group = parser.add_argument_group("operating")
+    group.add_argument("--change-rates", action="store_true", help="resume although a learning rate has changed")
+    group.add_argument(
+        "--prometheus", metavar="[HOST:]PORT", help="where metrics are served, or off (default: 127.0.0.1:9464)"
+    )
+
+
 def local(arguments: argparse.Namespace) -> None:
-    spec = spec_from(arguments, ("fedbuff",), is_deployed=True)
+    spec = spec_from(arguments, ("fedbuff",), is_deployed=True, device="auto")
     from fedext.cli import output
-    from fedext.deploy.local import holds_deployed_app, run_locally
+    from fedext.deploy.local import holds_local_run, run_locally
     from fedext.report.publish import refuse_foreign
 
-    if not (spec.app and arguments.out and holds_deployed_app(arguments.out)):
+    if not (arguments.out and holds_local_run(arguments.out, is_app=spec.app is not None)):
         output.refuse_taken(arguments.out)
     is_new = arguments.out is None or not arguments.out.exists()
     refuse_foreign(out := output.make_folder(arguments.out))
     try:
-        run_locally(spec, out, _say)
+        run_locally(spec, out, _say, arguments.change_rates, arguments.prometheus)
+    except KeyboardInterrupt:
+        where = "" if arguments.out else f", with --out {out},"
+        raise KeyboardInterrupt(f"The same command{where} resumes the run." * any(out.iterdir())) from None
     finally:
         if is_new and not any(out.iterdir()):  # a refused command leaves nothing
             out.rmdir()
@@ -72,15 +89,22 @@ def server(arguments: argparse.Namespace) -> None:
     from fedext.deploy.server.supervisor import Server
     from fedext.report.publish import refuse_foreign
 
-    bundle = ServerBundle.read(arguments.folder)
+    bundle = ServerBundle.read(arguments.folder).exporting_to(arguments.prometheus)
     out = arguments.out or bundle.folder / "run"
     if spec.app is None:  # an app may write what it likes there
         refuse_foreign(out)
     try:
-        Server(bundle, submission_of(spec, bundle, out), _say).run()
+        Server(bundle, submission_of(spec, bundle, out), _say, arguments.change_rates).run()
     except KeyboardInterrupt:
         raise KeyboardInterrupt("The same command resumes the run.") from None
     _report(out)
+
+
+def status(arguments: argparse.Namespace) -> None:
+    from fedext.cli.status import as_json, as_text
+    from fedext.deploy.server.status import read_status
+
+    print((as_json if arguments.json else as_text)(read_status(arguments.folder)))
 
 
 def check(arguments: argparse.Namespace) -> None:

@@ -66,7 +66,10 @@ def parser_for(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return keeping_message
 
 
-def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...], is_deployed: bool = False) -> Spec:
+def spec_from(
+    arguments: argparse.Namespace, default_strategies: tuple[str, ...], is_deployed: bool = False, **own: Any
+) -> Spec:
+    """`own` holds the defaults of options that this command heeds, although real devices do not."""
     given = {name: value for name in (*OPTIONS, "resume") if (value := getattr(arguments, name, None)) is not None}
     if arguments.experiment is not None:
         given = _over_file(arguments, given)
@@ -86,12 +89,12 @@ def spec_from(arguments: argparse.Namespace, default_strategies: tuple[str, ...]
     except ValueError as error:
         arguments.parser.error(f"argument --strategy: {error}")
     given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
-    spec = Spec(**given)
+    spec = Spec(**own | given)
     if not arguments.strategies:  # which may well pick one of a file's several
         for name in (name for name in spec.parameters if not any(is_same(name, one) for one in spec.strategies)):
             path = arguments.experiment
             print(f"fedext: {path} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
-    unused = [f"--{option.flag}" for option in spec.given() if not option.deployed]
+    unused = [f"--{option.flag}" for option in spec.given() if not (option.deployed or option.name in own)]
     if is_deployed and (unused := unused + ["each --seed but the first"] * (len(spec.seeds) > 1)):
         print(f"fedext: real devices make no use of {', '.join(unused)}.", file=sys.stderr)
     return spec

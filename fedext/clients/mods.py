@@ -12,14 +12,11 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.grids.jobs import is_virtual
 from fedext.grids.seeding import seeded
-from fedext.store.codec import Encoder, reading_archive, write_archive
-from fedext.store.files import remove_scratch
+from fedext.store.node_state import NodeState
 from fedext.wire import flower, records
 from fedext.wire.packing import Unpacked
 
 CallNext: TypeAlias = Callable[[Message, Context], Message]
-
-FORMAT_VERSION = 1  # of a node's state
 
 
 def compression_mod(message: Message, context: Context, call_next: CallNext) -> Message:
@@ -58,7 +55,7 @@ class DurableState:
     """A mod by which a node's state, such as its personal model, outlasts a reboot and a resumed run.
 
     Each run has a file of its own. A task that a resumed server sends again starts from the state that it had the
-    first time. Under a virtual clock the mod does nothing.
+    first time, or fails if that is no longer kept. Under a virtual clock the mod does nothing.
 
     Parameters
     ----------
@@ -77,19 +74,11 @@ class DurableState:
             raise SettingError("DurableState needs a folder: give one, or set state-dir in the node config.")
         # Hashed, so that nothing that the server sends becomes part of a path.
         key = derive_seed(config.get(keys.RUN_KEY, context.run_id), str(context.node_config.get("partition-id")))
-        path = Path(str(folder)) / f"state-{key:016x}.zip"
-        number, is_again = config.get(keys.MESSAGE_NUMBER), False
-        if path.exists():
-            with reading_archive(path, FORMAT_VERSION, "Remove it to start this node's state afresh.") as archive:
-                last = archive.document["message"]
-                is_again = None not in (number, last) and number <= last
-                context.state = archive.decode("before" if is_again else "after", {})
+        kept = NodeState(Path(str(folder)) / f"state-{key:016x}.zip")
+        if (state := kept.before(number := config.get(keys.MESSAGE_NUMBER))) is not None:
+            context.state = state
         before = records.detach(context.state)
         reply = call_next(message, context)
-        if (is_again or context.state != before) and not reply.has_error():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            remove_scratch(path)
-            encoder = Encoder()
-            states = {"before": encoder.encode(before, {}), "after": encoder.encode(context.state, {})}
-            write_archive(path, {"format": FORMAT_VERSION, "message": number, **states}, encoder)
+        if context.state != before and not reply.has_error():
+            kept.write(number, before, context.state)
         return reply

@@ -65,6 +65,9 @@ VIRTUAL_SEED = "virtual-seed"
 RUN_KEY = "run-key"
 MESSAGE_NUMBER = "message-number"
 
+# The record in which a real node says what it trains on, and which fedext it has.
+ABOUT_NODE = "fedext-node"
+
 # What a warm node measured: the download of this request, and the upload of its largest reply so far.
 DOWNLOAD_SECONDS = "download-seconds"
 DOWNLOAD_BYTES = "download-bytes"

@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,9 +17,11 @@ from fedext.store.files import lock, read_toml, replacing
 
 FORMAT_VERSION = 1
 DEFAULT_PORT = 9092
+_PROMETHEUS = "127.0.0.1:9464"
 FILES = Path(__file__).parent / "files"
 OWN_PARTITION = "partition"
 INFO_PATH = "/fedext"  # where a server answers the check of a device
+_UNSAID = {"prometheus": _PROMETHEUS}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 _SERVER_FILE = """\
@@ -28,6 +30,7 @@ host = "{host}"  # the name by which devices reach the server, which its certifi
 listen = "{listen}"
 port = {port}
 partitions = {partitions}  # how many have been handed out
+# prometheus = "127.0.0.1:9464"  # where metrics are served, without TLS or a password; or "off"
 """
 _DEVICE_FILE = """\
 format = {format}
@@ -71,15 +74,23 @@ class _Bundle:
 class ServerBundle(_Bundle):
     listen: str
     partitions: int
+    prometheus: str = _PROMETHEUS
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / "server.toml").exists() and (folder / "server").is_dir():
             folder /= "server"
-        settings = _read(
-            folder, "server.toml", {"listen": str, "partitions": int}, "ca.crt", "server.crt", "server.key"
-        )
-        return cls(folder.resolve(), *settings)
+        own = {"listen": str, "partitions": int, "prometheus": str}
+        bundle = cls(folder.resolve(), *_read(folder, "server.toml", own, "ca.crt", "server.crt", "server.key"))
+        prometheus_address(bundle.prometheus, f"{folder / 'server.toml'}: prometheus")
+        return bundle
+
+    def exporting_to(self, prometheus: str | None) -> Self:
+        """Put the command line's option, if it was given, over the file's."""
+        if prometheus is None:
+            return self
+        prometheus_address(prometheus)
+        return replace(self, prometheus=prometheus)
 
     @property
     def certificate(self) -> Path:
@@ -139,6 +150,16 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def prometheus_address(setting: str, source: str = "--prometheus") -> tuple[str, int] | None:
+    """Only a host that is named opens the metrics to other machines."""
+    if setting == "off":
+        return None
+    found = re.fullmatch(r"(?:(?:\[([0-9A-Fa-f:]+)\]|([\w-]{1,63}(?:\.[\w-]{1,63})*)):)?(\d{1,5})", setting, re.ASCII)
+    if not found or int(found[3]) > 65535:
+        raise SettingError(f"{source} must be a port, HOST:PORT or off, not {setting!r}.")
+    return found[1] or found[2] or credentials.LOOPBACK, int(found[3])
+
+
 def _refuse_names(names: Sequence[str], taken: Sequence[str]) -> None:
     seen = {name.lower() for name in taken}
     for name in names:
@@ -175,7 +196,7 @@ def _read(folder: Path, name: str, own_keys: Mapping[str, type], *other_files: s
             whose = "the server's" if name == "server.toml" else "a device's"
             raise SettingError(f"{folder} lacks {file}. Give {whose} folder from 'fedext deploy init', whole.")
     path, kinds = folder / name, {"host": str, "port": int, **own_keys}
-    settings = read_toml(path, FORMAT_VERSION)
+    settings = {key: _UNSAID[key] for key in kinds if key in _UNSAID} | read_toml(path, FORMAT_VERSION)
     for key in settings.keys() - kinds.keys():
         raise SettingError(f"{path}: {key} is no setting here.{checks.suggestion(key, kinds)}")
     for key, kind in kinds.items():

@@ -9,6 +9,7 @@ from flwr.clientapp import ClientApp
 from fedext.clients.mods import CallNext, DurableState, compression_mod
 from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.node.data import load_node_data
+from fedext.deploy.node.introduction import introduction_mod
 from fedext.wire import records
 
 
@@ -23,7 +24,7 @@ def _end_if_hung(message: Message, context: Context, call_next: CallNext) -> Mes
         timer.cancel()
 
 
-app = ClientApp(mods=[_end_if_hung, DurableState(), compression_mod])
+app = ClientApp(mods=[_end_if_hung, introduction_mod, DurableState(), compression_mod])
 
 
 @app.train()

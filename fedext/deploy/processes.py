@@ -50,10 +50,13 @@ class Child:
             self._process.terminate()
             self.wait(_STOP_SECONDS)
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            self.kill()
             self._process.wait()
             self._reader.join(1)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def wait(self, seconds: float | None) -> int | None:
         """Return the exit status, or None if the program is still running after `seconds`."""

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from fedext.core.errors import SettingError
 from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
-from fedext.deploy.server.supervisor import SETTING_ERROR
+from fedext.deploy.server.relay import SETTING_ERROR
 from fedext.experiment.options.file import read_experiment
 from fedext.experiment.options.spec import CONDITIONS, Spec
 from fedext.experiment.setup import inputs

@@ -23,6 +23,12 @@ def find_runs(folders: Iterable[Path]) -> list[Path]:
     return list(found.values())
 
 
+def latest_run(folder: Path) -> Path | None:
+    """Return the run that was last begun or resumed, of a folder and those in it. An app may make several."""
+    files = [*folder.glob(RUN_FILE), *folder.glob(f"*/{RUN_FILE}")]
+    return max(files, key=lambda file: file.stat().st_mtime_ns).parent if files else None
+
+
 def find_run(folder: Path) -> Path:
     """Return the folder if it is a run, or else the only run that it holds."""
     first, *others = find_runs(find_comparisons(folder) or [folder])

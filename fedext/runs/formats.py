@@ -1,6 +1,7 @@
 """Numbers and names as people read them."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -56,6 +57,11 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > _MOST_LISTED + 1:
         names = [*names[:_MOST_LISTED], f"{len(names) - _MOST_LISTED} others"]
     return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+
+
+def in_natural_order(name: str) -> str:
+    """A sort key that puts pi-2 before pi-10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,6 @@
 """What happened in a run, read from its folder."""
 
 import math
-import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
@@ -14,6 +13,7 @@ from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL, lower_is_better, main_metric
 from fedext.runs import label
+from fedext.runs.formats import in_natural_order
 from fedext.runs.label import Label
 from fedext.runs.training import TrainingScores
 from fedext.runtime.clock import RESTARTED
@@ -76,7 +76,8 @@ class History:
     `train_scores` come from the training replies, where those are logged.
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
     latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
-    updates in the model, and `versions_with` the versions that hold any of them.
+    updates in the model, and `versions_with` the versions that hold any of them. `devices` holds what a real node
+    trains on and its fedext version, and `last_errors` the time and the text of its last fault, however long ago.
     """
 
     folder: Path
@@ -100,6 +101,8 @@ class History:
     finished: dict[int, list[Finished]] = field(default_factory=dict)
     lost: Counter[int] = field(default_factory=Counter)
     failing: dict[int, str] = field(default_factory=dict)
+    last_errors: dict[int, tuple[float, str]] = field(default_factory=dict)
+    devices: dict[int, tuple[str, str]] = field(default_factory=dict)
     gone_since: dict[int, float] = field(default_factory=dict)
     working_since: dict[int, float] = field(default_factory=dict)
     versions: int = 0
@@ -109,6 +112,7 @@ class History:
     bytes_up: int = 0
     seconds: float = 0.0
     stop_reason: str = "unfinished"
+    stop_detail: str | None = None
 
     @property
     def seed(self) -> int | None:
@@ -139,8 +143,7 @@ class History:
         return self.names.get(node, str(node))
 
     def nodes_in_order(self) -> list[int]:
-        """Sort by name, with pi-2 before pi-10."""
-        return sorted(self.spans, key=lambda node: re.sub(r"\d+", lambda n: n[0].zfill(20), self.name_of(node)))
+        return sorted(self.spans, key=lambda node: in_natural_order(self.name_of(node)))
 
     @property
     def metric(self) -> str | None:
@@ -252,6 +255,10 @@ class _Reader:
                 history.failures += kind in ("failure", "reject")
                 self._change(event["task"], end=time, **{} if kind == "arrival" else {"activity": Activity.WASTED})
                 self._note_end(event)
+                if "detail" in event and event["reason"] not in ("offline", "deadline"):
+                    history.last_errors[event["node"]] = (time, event["detail"])
+            case "device":
+                history.devices[event["node"]] = (event["device"], event["fedext"])
             case "drop":
                 history.dropped += 1
                 self._change(event["task"], activity=Activity.WASTED)
@@ -277,7 +284,7 @@ class _Reader:
                 left_at = history.gone_since.pop(event["node"], 0.0)
                 history.spans[event["node"]].append(Span(left_at, time, Activity.OFFLINE))
             case "end":
-                history.stop_reason = event["reason"]
+                history.stop_reason, history.stop_detail = event["reason"], event.get("detail")
 
     def finish(self) -> None:
         end = self._history.seconds

@@ -103,34 +103,44 @@ def health(run: History) -> Health | None:
     """A simulation that has ended has no nodes to worry about."""
     if (run.is_simulated and run.has_ended) or not run.spans:
         return None
-    usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
-    typical = statistics.median_low(usual.values()) if usual else None
-    # FedCompass and TimelyFL make tasks last alike, so a slow node shows only in its steps.
-    step = {}
-    for node, tasks in run.finished.items():
-        if paces := [task.compute_seconds / task.steps for task in tasks if task.compute_seconds and task.steps]:
-            step[node] = statistics.median(paces)
-    slow = _outliers(usual) | _outliers(step)
-    states = {
-        node: _trouble(run, node, usual.get(node) or typical) or ("slow" if node in slow else "ok")
-        for node in run.nodes_in_order()
-    }
+    (usual, step), state = _paces(run), states(run)
     lines = [
         {
             "Node": run.name_of(node),
-            "State": states[node],
+            "State": state[node],
             "Now": _doing(run, node),
             "Usual task": format_seconds(usual[node]) if node in usual else "-",
             "Step": format_seconds(step[node]) if node in step else "-",
             "Replies": f"{len(run.finished.get(node, ())):,}",
             "Errors": f"{run.lost[node]:,}",
         }
-        for node in sorted(states, key=lambda node: _WORST_FIRST.index(states[node]))[:_MAX_ROWS]
+        for node in sorted(state, key=lambda node: _WORST_FIRST.index(state[node]))[:_MAX_ROWS]
     ]
-    counts = Counter(states.values())
+    counts = Counter(state.values())
     when = f"running for {format_seconds(run.seconds)}" if run.is_running else "at the end of its log"
     heading = f"Nodes of {run.label.strategy}, {when}, version {run.versions}: "
     return Health(heading + ", ".join(f"{counts[state]} {state}" for state in _WORST_FIRST if counts[state]), lines)
+
+
+def states(run: History) -> dict[int, str]:
+    """Return each node's state, as of the end of the log."""
+    usual, step = _paces(run)
+    typical = statistics.median_low(usual.values()) if usual else None
+    slow = _outliers(usual) | _outliers(step)
+    return {
+        node: _trouble(run, node, usual.get(node) or typical) or ("slow" if node in slow else "ok")
+        for node in run.nodes_in_order()
+    }
+
+
+def _paces(run: History) -> tuple[dict[int, float], dict[int, float]]:
+    """Return the seconds of each node's usual task and step. FedCompass and TimelyFL make tasks last alike."""
+    usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
+    step = {}
+    for node, tasks in run.finished.items():
+        if paces := [task.compute_seconds / task.steps for task in tasks if task.compute_seconds and task.steps]:
+            step[node] = statistics.median(paces)
+    return usual, step
 
 
 def _outliers(seconds: dict[int, float]) -> set[int]:

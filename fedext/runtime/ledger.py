@@ -19,6 +19,7 @@ Link: TypeAlias = Mapping[str, float]  # what a node measured of its transfers
 MAX_FAILURES_IN_A_ROW = 30
 MAX_OUTAGES_IN_A_ROW = 10_000
 _ROUNDS_OF_GRACE = 3
+_LONGEST_NAME = 80
 
 
 class FailureStreak(Resumable):
@@ -103,6 +104,7 @@ class Ledger(Resumable):
         self._reported: set[Fault] = set()
         self._drops = (0, 0)  # a version, and the updates dropped since it was made
         self.last_failure = ""
+        self._devices: dict[int, dict[str, str]] = {}
 
     def open(self, request: Message, version: int, note: Mapping[str, Any] | None = None) -> Task:
         config = records.config_of(request.content)
@@ -152,6 +154,15 @@ class Ledger(Resumable):
             log.warning("A task failed (%s; later ones are only in the event log) on %s", fault, self.last_failure)
         if self.streak.is_hopeless_after(task, fault is Fault.OFFLINE, self._open.values()):
             raise RunError(f"{len(self.streak)} tasks in a row have failed, the last on {self.last_failure}")
+
+    def take_introduction(self, node: int, reply: Message) -> None:
+        """Remove from a reply what a real node says of itself, and log that if it is news."""
+        said = flower.entries(reply.content).pop(keys.ABOUT_NODE, None) if reply.has_content() else None
+        if said is not None:
+            facts = {name: cause_in(said.get(name, ""), _LONGEST_NAME) for name in ("device", "fedext")}
+            if facts != self._devices.get(node):
+                self._devices[node] = facts
+                self._progress.log("device", node=node, **facts)
 
     def finish(self) -> None:
         """A run too short to reach the limit on failures must not pass for a success either."""

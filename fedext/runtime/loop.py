@@ -24,7 +24,7 @@ from fedext.core.errors import RunError
 from fedext.core.events import Drop, Send, Stop, Task, Timer, Version
 from fedext.core.machine import Run
 from fedext.core.stored import Resumable
-from fedext.runtime import exchange
+from fedext.runtime import exchange, orders
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
 from fedext.runtime.clock import ClockedGrid, Replied, is_real
 from fedext.runtime.exchange import BadReply, Flight
@@ -88,20 +88,18 @@ class Loop(Resumable):
     def drive(self) -> TimedResult:
         # On real nodes no result hangs on the timeout, and it may prove too short.
         free = [*self._settings.marked("free"), *["timeout"] * is_real(self._clock)]
-        is_resumed = self._settings.resume and self._checkpoints and self._checkpoints.load(free)
+        may_change_rates = is_real(self._clock) and orders.may_change_rates()
+        is_resumed = self._settings.resume and self._checkpoints and self._checkpoints.load(free, may_change_rates)
         with self._progress as progress:
             if is_resumed:
                 self._resume()
             else:
                 self._begin()
-            while not self._is_over():
-                if not self._has_dispatched:
-                    self._dispatch()
-                if not self._stop_reason:
-                    if self._checkpoints and self._checkpoints.is_due:
-                        self._save()
-                    self._handle_next_event()
-                    progress.collect_evaluations()
+            try:
+                self._train()
+            except orders.StopOrdered:
+                self._save()
+                raise
             # What follows is done only because the run ends here, so a longer one must not inherit it.
             self._save()
             if self._stop_reason == "max_seconds":
@@ -178,8 +176,33 @@ class Loop(Resumable):
         if is_real(self._clock):  # a simulation goes on as if it had never stopped
             self._progress.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
             self._ledger.streak.forgive()  # whatever ended the run may have been mended
+            if self._checkpoints and self._checkpoints.changed_rates:
+                self._change_rates(self._checkpoints.changed_rates)
             if self.run.version == self._settings.num_rounds:
                 flower.log.warning("That is the last, so nothing is trained. Raise num_rounds, or use another folder.")
+
+    def _change_rates(self, changes: Mapping[str, tuple[Any, Any]]) -> None:
+        """The strategy has its new rates already, but the checkpoint has brought back the old config."""
+        self._progress.log("rates", version=self.run.version, changes=changes)
+        for name, (before, now) in changes.items():
+            flower.log.warning("From version %d on, %s is %s. It was %s.", self.run.version, name, now, before)
+            if (key := name.removeprefix("train_config.")) != name:
+                for config in (self._config, self._next_config):
+                    if now is None:
+                        config.pop(key, None)
+                    else:
+                        config[key] = now
+                self.run.config = {**self.run.config, **self._config}
+
+    def _train(self) -> None:
+        while not self._is_over():
+            if not self._has_dispatched:
+                self._dispatch()
+            if not self._stop_reason:
+                if self._checkpoints and self._checkpoints.is_due:
+                    self._save()
+                self._handle_next_event()
+                self._progress.collect_evaluations()
 
     def _is_over(self) -> bool:
         if self._progress.target_met:
@@ -278,11 +301,13 @@ class Loop(Resumable):
             self._alarms.cancel(message_id)
             self.run.running -= 1
             self._pool.release(flight.task.node)
+            self._ledger.take_introduction(flight.task.node, reply)
             size = records.size_of(reply)
             self._unpacker.unpack(reply, flight.request)
             self._tell(partial(self._settle, flight, arrived, queued, size, link), [reply])
         elif task := self._given_up.pop(message_id, None):
             self._pool.release(task.node)
+            self._ledger.take_introduction(task.node, reply)
             self._ledger.late(task, reply, link, queued=queued)
 
     def _give_up(self, limit: TimeLimit) -> None:

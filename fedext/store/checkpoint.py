@@ -1,5 +1,6 @@
 """checkpoint.zip: when it is written, what it holds of a strategy, and whether a run may go on from it."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,7 @@ from fedext.core.errors import SettingError
 from fedext.core.events import Update
 from fedext.core.machine import Machine
 from fedext.core.optimizers import Moments
-from fedext.core.stored import Resumable, differences
+from fedext.core.stored import EDITION_KEY, Resumable, differences
 from fedext.store.codec import Encoder, NotPlain, classes_within, reading_archive, write_archive
 from fedext.store.folder import CHECKPOINT_FILE, RunFolder, writing_to
 from fedext.wire.flower import log
@@ -22,6 +23,13 @@ FORMAT_VERSION = 1
 _RUNNING_PER_SAVING = 30  # so that checkpoints take about 3% of the time
 _SIMULATION_GAP_SECONDS = 10.0
 _START_AFRESH = "Put back a copy of it, or start a new run in another folder."
+_RATE = re.compile(
+    r"train_config\.(lr|learning[-_]rate|lr-schedule)"
+    r"|strategy_arguments\.(server_lr|server_optimizer\.lr|client_lr|personal_lr_scale)"
+)
+_ON_PURPOSE = (
+    "If you mean that, give 'fedext deploy' --change-rates, or set FEDEXT_CHANGE_RATES=1 for a ServerApp. If not, set"
+)
 
 
 class Checkpoints:
@@ -46,14 +54,15 @@ class Checkpoints:
         self._gap, self._due = gap, 0.0
         self._saved_at: tuple[int, int] | None = None
         self._is_needed = self._has_given_up = False
+        self.changed_rates: dict[str, tuple[Any, Any]] = {}
 
-    def load(self, free_to_change: Iterable[str]) -> bool:
+    def load(self, free_to_change: Iterable[str], may_change_rates: bool = False) -> bool:
         """Restore the run if it has a checkpoint, and say so. No file is changed."""
         self._is_needed = True
         if not self._path.exists():
             return False
         with reading_archive(self._path, FORMAT_VERSION, _START_AFRESH) as archive:
-            self._refuse_other_settings(archive.document["settings"], set(free_to_change))
+            self._refuse_other_settings(archive.document["settings"], set(free_to_change), may_change_rates)
             self._refuse_earlier_end(archive.document)
             self._machine.state = archive.decode("strategy", self._state_classes)
             if "attributes" in archive.document:
@@ -112,13 +121,25 @@ class Checkpoints:
         log.warning("%s No more checkpoints are written.", problem)
         self._has_given_up = True
 
-    def _refuse_other_settings(self, saved: Mapping[str, Any], free: set[str]) -> None:
+    def _refuse_other_settings(self, saved: Mapping[str, Any], free: set[str], may_change_rates: bool) -> None:
         stored, given = ({key: side[key] for key in side if key not in free} for side in (saved, self._settings))
-        for name, before, now in differences(stored, given, self._folder.unsaid):
+        changes = {name: (before, now) for name, before, now in differences(stored, given, self._folder.unsaid)}
+        rates = {name: both for name, both in changes.items() if given["clock"] == "real" and self._is_rate(name, both)}
+        if "strategy_arguments.server_lr" in rates:  # to give one is to leave the default that the edition stands for
+            changes.pop(f"strategy_arguments.{EDITION_KEY}", None)
+        for name in [name for name in changes if name not in rates] or ([] if may_change_rates else rates):
+            before, now = changes[name]
             raise SettingError(
-                f"{self._path} is from a run with other settings: {name} was {before!r}, and is now {now!r}. Set it "
-                "back, or start a new run in another folder."
+                f"{self._path} is from a run with other settings: {name} was {before!r}, and is now {now!r}. "
+                f"{_ON_PURPOSE if name in rates else 'Set'} it back, or start a new run in another folder."
             )
+        self.changed_rates = rates
+
+    def _is_rate(self, name: str, values: Iterable[Any]) -> bool:
+        if name == "strategy_arguments.server_optimizer":  # none is a plain step at a rate of 1
+            return all(one is None or (one["type"], one.get("beta")) == ("Momentum", 0) for one in values)
+        is_mixing = (self._settings["strategy"], name) == ("FedAsync", "strategy_arguments.alpha")
+        return is_mixing or bool(_RATE.fullmatch(name))
 
     def _refuse_earlier_end(self, document: Mapping[str, Any]) -> None:
         for name, reached in (("num_rounds", document["version"]), ("max_seconds", document["time"])):

@@ -16,7 +16,8 @@ from fedext.deploy.bundles import ServerBundle, create
 from fedext.deploy.node import checkup
 from fedext.deploy.processes import free_port
 from fedext.deploy.server.gateway import gateway
-from fedext.deploy.server.supervisor import Server, Submission
+from fedext.deploy.server.submission import Submission
+from fedext.deploy.server.supervisor import Server
 
 BRIEF = Brief("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from flwr.app import Context, RecordDict
@@ -35,7 +36,8 @@ def inputs(tmp_path, monkeypatch):
         return train, test
 
     def supernode(bundle, **_):
-        return nullcontext(configs.append({"state-dir": str(bundle.state), **bundle.node_config}))
+        configs.append({"state-dir": str(bundle.state), **bundle.node_config})
+        return nullcontext(SimpleNamespace(kill=configs.clear))
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fedext.report.page.write_page", lambda ranking, path, figures: path.write_text("a page"))

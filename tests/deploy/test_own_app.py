@@ -9,7 +9,9 @@ import pytest
 from flwr.app import Context, RecordDict
 
 from fedext.cli import main
-from fedext.deploy.server.supervisor import Server, _digest, relaying
+from fedext.deploy.server.relay import relaying
+from fedext.deploy.server.submission import _digest
+from fedext.deploy.server.supervisor import Server
 from fedext.experiment.setup.flower_app import read_app
 from fedext.runs.history import read_history
 from fedext.strategies import FedOpt

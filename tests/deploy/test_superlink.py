@@ -197,7 +197,7 @@ def test_an_unregistered_key_is_turned_away_and_a_dead_superlink_is_replaced(lab
     assert "SuperNode ID" not in "".join(said)
 
     key.rename(lab / "server" / "devices" / "bo.pub")
-    assert wait_until(lambda: "The devices are now ada, bo" in server.log.read_text())
+    assert wait_until(lambda: "Admitted: bo." in server.log.read_text())
     for name in ("ada", "bo"):
         start("deploy", "node", lab / "devices" / name)
     run = lab / "server" / "run" / "fedbuff"

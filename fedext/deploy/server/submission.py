@@ -1,14 +1,46 @@
 """What a server is to run: an experiment, or a Flower app of the user's own."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
 from fedext.deploy.bundles import FILES, ServerBundle
-from fedext.deploy.server.supervisor import Submission
 from fedext.experiment.options.file import holds_experiment, write_experiment
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.flower_app import code_files, read_app
 from fedext.runs.label import LABEL_FILE, read_file
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A Flower app with its settings. `needs` tells a device's check what its data must look like.
+
+    An app of the user's own has no `experiment`, but the `sources` that say what it does.
+    """
+
+    app: Path
+    run_config: Mapping[str, Any]
+    out: Path
+    experiment: str = ""
+    needs: Mapping[str, Any] = field(default_factory=dict)
+    sources: Sequence[Path] = ()
+    clients: int | None = None
+
+    @property
+    def digest(self) -> str:
+        return _digest(self.experiment.encode(), *(_digest(file.read_bytes()).encode() for file in self.sources))
+
+    def is_completed_by(self, digest: str, at: float) -> bool:
+        """Release 0.1.0 took the digest of an app's path alone, so the times of its files must tell."""
+        is_former = digest == _digest(str(self.app.resolve()).encode())
+        return digest == self.digest or (is_former and all(file.stat().st_mtime <= at for file in self.sources))
+
+
+def _digest(*parts: bytes) -> str:
+    return sha256(b"".join(parts)).hexdigest()
 
 
 def submission_of(spec: Spec, bundle: ServerBundle, out: Path) -> Submission:
@@ -28,4 +60,5 @@ def submission_of(spec: Spec, bundle: ServerBundle, out: Path) -> Submission:
         if not holds_experiment(experiment, spec):  # the digest that marks a run as completed is of its text
             write_experiment(spec, experiment)
     run_config = {"experiment": str(experiment), "out": str(out.resolve())}
-    return Submission(FILES / "app", run_config, out, experiment.read_text(encoding="utf-8"), {"task": brief.to_json()})
+    text = experiment.read_text(encoding="utf-8")
+    return Submission(FILES / "app", run_config, out, text, {"task": brief.to_json()}, clients=brief.clients)

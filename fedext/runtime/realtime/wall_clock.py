@@ -14,6 +14,7 @@ from flwr.serverapp import Grid
 
 from fedext.core import keys
 from fedext.core.stored import Resumable
+from fedext.runtime import orders
 from fedext.runtime.clock import RESTARTED, GridEvent, Joined, Left, Replied
 from fedext.runtime.realtime.courier import Courier
 from fedext.runtime.realtime.roster import Roster
@@ -104,6 +105,7 @@ class WallClock(Resumable):
 
     def wait(self, until: float) -> GridEvent | None:
         while not self._events:
+            orders.heed_stop()
             if self.now >= until:
                 return None
             if self._unpolled:

@@ -1,0 +1,37 @@
+"""`fedext deploy status`, as text and as JSON."""
+
+import json
+from collections import Counter
+from dataclasses import asdict
+
+from fedext.deploy.server.status import FORMAT_VERSION, NodeStatus, Status
+from fedext.runs.formats import format_metric, format_seconds, printable
+
+_HEADINGS = ("Node", "State", "Device", "fedext", "Updates", "Last error")
+
+
+def as_json(status: Status) -> str:
+    return json.dumps({"format": FORMAT_VERSION} | asdict(status), indent=2)
+
+
+def as_text(status: Status) -> str:
+    """Each node has one line, however long its error, so that grep finds it whole."""
+    lines = [f"Run:     {status.run}", f"State:   {status.state}{f' ({status.detail})' if status.detail else ''}"]
+    if status.strategy:
+        spent = f"{status.updates:,} updates in {format_seconds(status.seconds)}"
+        lines.append(f"Version: {status.version} of {status.strategy}, from {spent}")
+    if status.metric:
+        lines.append(f"Metric:  {status.metric} {format_metric(status.metric, status.value)}")
+    if status.prometheus:
+        lines.append(f"Scrape:  {status.prometheus}")
+    counts = Counter(node.state for node in status.nodes)
+    lines += [f"Nodes:   {', '.join(f'{count} {state}' for state, count in counts.most_common()) or 'none'}", ""]
+    rows = [_HEADINGS, *map(_cells, status.nodes)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(map(printable, lines))
+
+
+def _cells(node: NodeStatus) -> tuple[str, ...]:
+    error = f"at {format_seconds(node.last_error_at or 0)}: {node.last_error}" if node.last_error else "-"
+    return node.name, node.state, node.device or "unknown", node.fedext or "unknown", f"{node.updates:,}", error

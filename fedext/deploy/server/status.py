@@ -1,0 +1,118 @@
+"""How a deployment stands, from its server's bundle and its run's log. Nothing is asked over the network."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedext.core.errors import SettingError
+from fedext.deploy.bundles import ServerBundle
+from fedext.runs import nodes
+from fedext.runs.finding import latest_run
+from fedext.runs.formats import in_natural_order
+from fedext.runs.history import History, read_history
+from fedext.store.files import is_locked, read_json, write_json
+from fedext.store.folder import RUN_FILE
+
+FORMAT_VERSION = 1  # of the note, and of the status as JSON
+_NOTE_FILE = "serving.json"
+
+
+@dataclass
+class NodeStatus:
+    """What is None is unknown, or has not happened."""
+
+    name: str
+    state: str
+    device: str | None = None
+    fedext: str | None = None
+    updates: int = 0
+    last_error: str | None = None
+    last_error_at: float | None = None
+
+
+@dataclass
+class Status:
+    """`value` is the latest of `metric`. Times are the run's own seconds."""
+
+    run: str
+    state: str = "not started"
+    detail: str | None = None
+    strategy: str | None = None
+    version: int = 0
+    seconds: float = 0.0
+    updates: int = 0
+    metric: str | None = None
+    value: float | None = None
+    prometheus: str | None = None
+    nodes: list[NodeStatus] = field(default_factory=list)
+
+
+def write_note(bundle: ServerBundle, out: Path, prometheus: str | None, connected: Collection[str]) -> None:
+    """Say what no log does: where the run is, and who has connected before it begins."""
+    note = {"out": str(out.resolve()), "prometheus": prometheus, "connected": sorted(connected)}
+    write_json(bundle.state / _NOTE_FILE, {"format": FORMAT_VERSION} | note)
+
+
+def read_status(folder: Path) -> Status:
+    """`folder` is a server's bundle, or a run's folder."""
+    if (folder / "node.toml").exists():
+        raise SettingError(
+            f"{folder} is a device's bundle, and only the server knows how the run stands. Give the server's bundle, "
+            f"on the server. For this device, run: fedext deploy check {folder}"
+        )
+    is_bundle = any((place / "server.toml").exists() for place in (folder, folder / "server"))
+    if not is_bundle and (run := latest_run(folder)):
+        return _of_run(read_history(run))
+    return _of_server(ServerBundle.read(folder))
+
+
+def _of_server(bundle: ServerBundle) -> Status:
+    path, lock = bundle.state / _NOTE_FILE, bundle.state / "lock"
+    note = read_json(path, FORMAT_VERSION) if path.exists() else {"out": str(bundle.folder / "run"), "connected": []}
+    if not (isinstance(note.get("out"), str) and isinstance(note.get("connected"), list)):
+        raise SettingError(f"{path} is damaged. Remove it.")
+    out, is_serving = Path(note["out"]), lock.exists() and is_locked(lock)
+    if not out.exists() and (bundle.folder / out.name).exists():  # the bundle has moved, or was a container's
+        out = bundle.folder / out.name
+    status = _of_run(read_history(run)) if (run := latest_run(out)) else Status(str(out))
+    devices = {path.stem for path in bundle.folder.glob("devices/*.pub")}
+    status.nodes += [NodeStatus(name, "absent") for name in devices - {node.name for node in status.nodes}]
+    if is_serving:
+        status.prometheus = note.get("prometheus")
+    # A run that ended after the note was written is this server's own, and is being wound up.
+    has_begun = run is not None and path.exists() and _written_at(run / RUN_FILE) > _written_at(path)
+    if is_serving and status.state != "running" and not has_begun:
+        status.state, status.detail = "waiting", None
+        for node in status.nodes:
+            node.state = "connected" if node.name in note["connected"] else "absent"
+    for node in status.nodes:
+        node.state = node.state if node.name in devices else "removed"
+    status.nodes.sort(key=lambda node: in_natural_order(node.name))
+    return status
+
+
+def _written_at(path: Path) -> int:
+    return path.stat().st_mtime_ns
+
+
+def _of_run(run: History) -> Status:
+    states, found = nodes.states(run), {}
+    # A device with a new key is a new node of the same name, and the one that is still there counts.
+    for node in sorted(states, key=lambda node: run.gone_since.get(node, float("inf"))):
+        device, version = run.devices.get(node, (None, None))
+        at, error = run.last_errors.get(node, (None, None))
+        name = run.name_of(node)
+        found[name] = NodeStatus(name, states[node], device, version, run.updates_of[node], error, at)
+    other_ends = {"running": "running", "interrupted": "stopped", "error": "failed", "unfinished": "killed"}
+    return Status(
+        run=str(run.folder),
+        state=other_ends.get(run.stop_reason, "complete"),
+        detail=run.stop_reason if run.is_complete else run.stop_detail,
+        strategy=run.label.strategy,
+        version=run.versions,
+        seconds=run.seconds,
+        updates=len(run.staleness),
+        metric=run.metric,
+        value=run.final(run.metric),
+        nodes=[found[name] for name in sorted(found, key=in_natural_order)],
+    )
