@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
-from fedext.cli import calibrate, compare, deploy, predict, report, timing
+from fedext.cli import calibrate, compare, deploy, predict, report, supernode, timing
 from fedext.cli.options import Parser
 from fedext.cli.terminal import Unfailing, error_line
 from fedext.core.errors import SettingError
@@ -35,12 +35,14 @@ def _main(argv: Sequence[str] | None) -> int:
     parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
     parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (compare, report, predict, timing, deploy, calibrate):
+    for command in (compare, report, predict, timing, deploy, supernode, calibrate):
         command.register(commands)
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         arguments, unknown = parser.parse_known_args(argv)
+        if hasattr(arguments, "passed_on"):
+            arguments.passed_on, unknown = unknown, []
         if unknown and getattr(arguments, "experiment", "") is None and unknown[0].endswith(".toml"):
             arguments.experiment = Path(unknown.pop(0))  # argparse finds no optional positional after an option
         if unknown:

@@ -63,6 +63,26 @@ class WholeModels:
         return _untouched(self._source)
 
 
+def reusing(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    """For a process that does one task at a time: give each the same model, which stays on its device.
+
+    A task loads all of its state dict. A model with arrays beside that might change them, so it is not reused.
+    """
+    modes: dict[nn.Module, bool] = {}
+
+    def again() -> nn.Module:
+        if not modes:
+            if not _has_constants(model := _built(build)):
+                modes.update({module: module.training for module in model.modules()})
+            return model
+        for module, is_training in modes.items():
+            module.training = is_training
+        (model := next(iter(modes))).zero_grad()
+        return model
+
+    return again
+
+
 @dataclass(frozen=True)
 class _Base:
     model: nn.Module

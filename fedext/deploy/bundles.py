@@ -21,7 +21,8 @@ _PROMETHEUS = "127.0.0.1:9464"
 FILES = Path(__file__).parent / "files"
 OWN_PARTITION = "partition"
 INFO_PATH = "/fedext"  # where a server answers the check of a device
-_UNSAID = {"prometheus": _PROMETHEUS}
+DOORBELL_PATH, DOORBELL_SECONDS = "/fedext/doorbell", 20.0  # where a warm node waits for work, and for how long
+_UNSAID = {"prometheus": _PROMETHEUS, "warm": True, "max-memory": 0}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
 _SERVER_FILE = """\
@@ -36,6 +37,8 @@ _DEVICE_FILE = """\
 format = {format}
 host = "{host}"
 port = {port}
+# warm = false  # Flower's own node, which starts a process for each task
+# max-memory = 3000  # in MiB. A task that takes more fails
 
 [node-config]
 partition-id = {partition}
@@ -100,6 +103,10 @@ class ServerBundle(_Bundle):
     def key(self) -> Path:
         return self.folder / "server.key"
 
+    @property
+    def database(self) -> Path:
+        return self.state / "superlink.db"
+
     def device_keys(self) -> dict[str, bytes]:
         return {path.stem: credentials.public_key_in(path) for path in sorted(self.folder.glob("devices/*.pub"))}
 
@@ -107,10 +114,17 @@ class ServerBundle(_Bundle):
 @dataclass(frozen=True)
 class DeviceBundle(_Bundle):
     node_config: Mapping[str, Any]
+    is_warm: bool = True
+    max_memory: int = 0  # in MiB, where 0 is no limit
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return cls(folder.resolve(), *_read(folder, "node.toml", {"node-config": dict}, "ca.crt", "node.key"))
+        own = {"node-config": dict, "warm": bool, "max-memory": int}
+        bundle = cls(folder.resolve(), *_read(folder, "node.toml", own, "ca.crt", "node.key"))
+        checks.number(f"{folder / 'node.toml'}: max-memory", bundle.max_memory, at_least=0)
+        if bundle.max_memory and not bundle.is_warm:
+            raise SettingError(f"{folder / 'node.toml'}: only a warm node follows max-memory. Remove one of the two.")
+        return bundle
 
     @property
     def key(self) -> Path:
@@ -201,7 +215,7 @@ def _read(folder: Path, name: str, own_keys: Mapping[str, type], *other_files: s
         raise SettingError(f"{path}: {key} is no setting here.{checks.suggestion(key, kinds)}")
     for key, kind in kinds.items():
         if type(settings.get(key)) is not kind:
-            wanted = {str: "text in quotes", int: "a whole number", dict: "a table"}[kind]
+            wanted = {str: "text in quotes", int: "a whole number", bool: "true or false", dict: "a table"}[kind]
             raise SettingError(f"{path}: {key} must be {wanted}, not {settings.get(key, 'left out')}.")
     checks.number(f"{path}: port", settings["port"], at_least=1, at_most=65534)
     return [settings[key] for key in kinds]

@@ -18,7 +18,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    """A program in a process group of its own. `on_line` gets its output, in a thread."""
+    """A program in a process group of its own. `on_line` gets its output, in a thread.
+
+    It inherits the file descriptors in `shares`. When it is told to stop, it has `grace` seconds.
+    """
 
     def __init__(
         self,
@@ -26,6 +29,8 @@ class Child:
         environment: Mapping[str, str],
         on_line: Callable[[str], object],
         folder: Path | None = None,
+        shares: Sequence[int] = (),
+        grace: float = _STOP_SECONDS,
     ) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, *map(str, command)],
@@ -37,7 +42,9 @@ class Child:
             text=True,
             errors="replace",
             start_new_session=True,
+            pass_fds=shares,
         )
+        self.pid, self._grace = self._process.pid, grace
         self.last_line = ""
         self._reader = threading.Thread(target=self._read, args=(on_line,), daemon=True)
         self._reader.start()
@@ -48,7 +55,7 @@ class Child:
     def __exit__(self, *_: object) -> None:
         try:
             self._process.terminate()
-            self.wait(_STOP_SECONDS)
+            self.wait(self._grace)
         finally:
             self.kill()
             self._process.wait()

@@ -1,7 +1,6 @@
 """The base class that turns a state machine into a Flower `Strategy`."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
@@ -140,9 +139,7 @@ class EventStrategy(Steered[State]):
         if self._loop is not None:
             raise RunError("This strategy is running already. Make one strategy object for each run.")
         refuse_saved_file(records.decode(initial_arrays))
-        # Twice the timeout, so that a reply made in time is not lost before it is pulled.
-        ttl = 2 * timeout if timeout and math.isfinite(timeout) else None
-        clock = grid if isinstance(grid, ClockedGrid) else WallClock(grid, ttl)
+        clock = grid if isinstance(grid, ClockedGrid) else WallClock(grid, timeout)
         self._loop = Loop(self, grid, clock, with_folder(settings, grid) if is_real(clock) else settings)
         try:
             with flower.server_identity():

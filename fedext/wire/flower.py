@@ -1,4 +1,4 @@
-"""Everything that is private to Flower, or differs between its versions."""
+"""What is private to Flower, or differs between its versions. fleet_api.py has the part that talks to a SuperLink."""
 
 import logging
 import os
@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -34,12 +34,25 @@ _RECORD_CHECKS = ("_check_key_fn", "_check_value_fn")
 
 __all__ = ["FlowerRun"]
 
+# Those against which wire/fleet_api.py is tested. On any other, it is not imported.
+FLEET_API_RELEASES = ("1.40", "1.41", "1.42")
+
+NOT_LOADED = ErrorCode.LOAD_CLIENT_APP_EXCEPTION
 CLIENT_RAISED = ErrorCode.CLIENT_APP_RAISED_EXCEPTION
 REPLY_UNAVAILABLE = ErrorCode.REPLY_MESSAGE_UNAVAILABLE
 NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 
 # A child of Flower's logger, so that `flwr run --stream` shows our lines among its own.
 log = logging.getLogger("flwr.fedext")
+
+
+def knows_fleet_api() -> bool:
+    return ".".join(metadata.version("flwr").split(".")[:2]) in FLEET_API_RELEASES
+
+
+def is_superlinks(grid: Grid) -> bool:
+    """Say whether this is the Grid that a SuperLink gives its ServerApp, and not one made from it."""
+    return type(grid).__module__ == "flwr.superlink.grid.http_grid"
 
 
 @contextmanager

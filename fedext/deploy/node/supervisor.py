@@ -1,5 +1,6 @@
 """Keeps a device's SuperNode running."""
 
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,8 @@ from fedext.deploy.node.checkup import Grade, ask_server, check_settings
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
+# Flower's own node gives each piece of an upload 30 s, in which its usual 5 MiB do not cross a slow link.
+_PIECE_VARIABLE, _PIECE_BYTES = "FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE", 2**18
 
 
 def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
@@ -57,8 +60,11 @@ def supernode(bundle: DeviceBundle, say: Callable[[str], object], folder: Path |
     settings = bundle.state / "node-config.toml"
     settings.write_text(tomli_w.dumps({"state-dir": str(bundle.state), **bundle.node_config}), encoding="utf-8")
     command = [
-        *("flower-supernode", "--superlink", address(bundle.host, bundle.port + uses_grpc(flower_version()))),
+        *([sys.executable, "-P", "-m", "fedext", "supernode"] if bundle.is_warm else ["flower-supernode"]),
+        *(["--max-memory", bundle.max_memory] if bundle.max_memory else []),
+        *("--superlink", address(bundle.host, bundle.port + uses_grpc(flower_version()))),
         *("--root-certificates", bundle.authority, "--auth-supernode-private-key", bundle.key),
         *("--host", credentials.LOOPBACK, "--port", free_port(), "--node-config", settings),
     ]
-    return Child(command, flower_environment(bundle.state / "flwr"), say, folder or bundle.folder)
+    environment = {_PIECE_VARIABLE: str(_PIECE_BYTES)} | flower_environment(bundle.state / "flwr")
+    return Child(command, environment, say, folder or bundle.folder)

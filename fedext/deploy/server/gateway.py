@@ -5,13 +5,14 @@ are. Anyone who reached it could register a key, or submit an app and so run cod
 So the SuperLink listens on loopback, and this passes on the calls of devices alone.
 """
 
+import asyncio
 import logging
 import re
 import socket
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,26 +20,32 @@ import httpx
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from fedext.core.errors import RunError
-from fedext.deploy.bundles import INFO_PATH, ServerBundle, address
+from fedext.deploy.bundles import DOORBELL_PATH, DOORBELL_SECONDS, INFO_PATH, ServerBundle, address
+from fedext.wire import flower
 
 _CALL = re.compile(r"[a-z-]+")
 _OF_ONE_CONNECTION = {"connection", "keep-alive", "host", "content-length", "transfer-encoding", "upgrade", "date"}
 _MAX_BODY_BYTES = 64 * 2**20  # Flower sends arrays in pieces of 5 MiB
 _UPSTREAM_SECONDS = 120.0
-_STOP_SECONDS = 2
+_UPSTREAM_CALLS = 8  # at once. A SuperLink gains nothing from more, and the ServerApp's calls would wait behind them
+_UPSTREAM_KEEP_ALIVE_SECONDS, _KEEP_ALIVE_SECONDS = 4.0, 75  # less than a SuperLink's, and more than a warm node's
+_SLICE_BYTES = 2**18
+_STOP_SECONDS = 1
 
 
 @contextmanager
 def gateway(bundle: ServerBundle, superlink: str, describe: Callable[[str], Mapping[str, Any]]) -> Iterator[None]:
     """Serve in a thread. `describe` answers a device's check, given its key's fingerprint."""
     trust = ssl.create_default_context(cafile=bundle.authority)
+    limits = httpx.Limits(keepalive_expiry=_UPSTREAM_KEEP_ALIVE_SECONDS)
     upstream = httpx.AsyncClient(
-        base_url=f"https://{superlink}", verify=trust, timeout=_UPSTREAM_SECONDS, trust_env=False
+        base_url=f"https://{superlink}", verify=trust, timeout=_UPSTREAM_SECONDS, limits=limits, trust_env=False
     )
+    turns = asyncio.Semaphore(_UPSTREAM_CALLS)
 
     async def forward(request: Request) -> Response:
         if not _CALL.fullmatch(call := request.path_params["call"]):
@@ -49,22 +56,28 @@ def gateway(bundle: ServerBundle, superlink: str, describe: Callable[[str], Mapp
                 body += chunk
                 if len(body) > _MAX_BODY_BYTES:
                     return Response(status_code=413)
-            answer = await upstream.post(f"/v1/fleet/{call}", content=bytes(body), headers=_passed_on(request.headers))
+            headers = _passed_on(request.headers)
+            async with turns:
+                answer = await upstream.post(f"/v1/fleet/{call}", content=bytes(body), headers=headers)
         except (httpx.HTTPError, ClientDisconnect):
             return Response(status_code=503)  # which a SuperNode retries
+        if len(answer.content) > _SLICE_BYTES:
+            return StreamingResponse(_slices(answer.content), answer.status_code, _passed_on(answer.headers))
         return Response(answer.content, answer.status_code, _passed_on(answer.headers))
 
     async def info(request: Request) -> Response:
         return JSONResponse({**describe(request.query_params.get("key", "")), "time": time.time()})
 
+    routes = [Route("/v1/fleet/{call}", forward, methods=["POST"]), Route(INFO_PATH, info), *_doorbell(bundle)]
     config = uvicorn.Config(
-        Starlette(routes=[Route("/v1/fleet/{call}", forward, methods=["POST"]), Route(INFO_PATH, info)]),
+        Starlette(routes=routes),
         ssl_certfile=bundle.certificate,
         ssl_keyfile=bundle.key,
         log_config=None,
         access_log=False,
         lifespan="off",
         ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_STOP_SECONDS,
     )
     logging.getLogger("uvicorn").addHandler(logging.NullHandler())  # it reports connections that devices leave open
@@ -77,7 +90,28 @@ def gateway(bundle: ServerBundle, superlink: str, describe: Callable[[str], Mapp
             yield
         finally:
             server.should_exit = True
-            thread.join(2 * _STOP_SECONDS)
+            thread.join(4 * _STOP_SECONDS)
+
+
+def _doorbell(bundle: ServerBundle) -> Iterator[Route]:
+    """It asks for no signature. Only a node knows its random id, and the answer is a single bit."""
+    if not flower.knows_fleet_api():
+        return
+    from fedext.deploy.server.doorbell import Doorbell
+
+    bell = Doorbell(bundle.database)
+
+    async def wait(request: Request) -> Response:
+        has_work = await bell.wait(request.path_params["node"], DOORBELL_SECONDS)
+        return Response(status_code={True: 200, False: 204, None: 503}[has_work])
+
+    yield Route(DOORBELL_PATH + "/{node:int}", wait)
+
+
+async def _slices(content: bytes) -> AsyncIterator[bytes]:
+    """Given all at once, uvicorn would count the connection as idle while a slow link still carries it."""
+    for start in range(0, len(content), _SLICE_BYTES):
+        yield content[start : start + _SLICE_BYTES]
 
 
 def _passed_on(headers: Mapping[str, str]) -> dict[str, str]:

@@ -54,7 +54,7 @@ class Server:
         self._metrics = Metrics(submission.out, lambda: len(self._admission.keys))
         self._port = free_port()
         self._address = address(credentials.LOOPBACK, self._port)
-        self._database, self._stop_file = bundle.state / "superlink.db", bundle.state / "stop"
+        self._stop_file = bundle.state / "stop"
         self._environment = flower_environment(bundle.state / "flwr") | {STOP_VARIABLE: str(self._stop_file)}
         if change_rates:
             self._environment[RATES_VARIABLE] = "1"
@@ -103,7 +103,7 @@ class Server:
         write_note(self._bundle, self._submission.out, self._metrics_url, connected=[])
         with (
             self._superlink() as superlink,
-            closing(Control(self._address, self._bundle.authority, self._database)) as control,
+            closing(Control(self._address, self._bundle.authority, self._bundle.database)) as control,
         ):
             self._wait_until_answering(superlink, control)
             control.stop_runs()
@@ -173,7 +173,7 @@ class Server:
         command = [
             *("flower-superlink", "--host", credentials.LOOPBACK, "--port", self._port, "--enable-supernode-auth"),
             *("--ssl-ca-certfile", bundle.authority, "--ssl-certfile", bundle.certificate, "--ssl-keyfile", bundle.key),
-            *("--database", self._database, "--disable-runtime-dependency-installation"),
+            *("--database", bundle.database, "--disable-runtime-dependency-installation"),
         ]
         if uses_grpc(self._version):
             command += ["--fleet-api-address", address(bundle.listen, bundle.port + 1)]

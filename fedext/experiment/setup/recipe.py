@@ -9,6 +9,7 @@ import torch
 from flwr.clientapp import ClientApp
 from torch.utils.data import Dataset
 
+from fedext.clients.factories import reusing
 from fedext.clients.torch_client import NodeData, TorchClient
 from fedext.core.errors import FedextError, SettingError
 from fedext.experiment.options.names import OPTIMIZERS, is_pretrained, optimizer_of
@@ -64,7 +65,9 @@ class Recipe:
         kind = torch.long if self.training.get("takes_tokens") else torch.float32
         return model_builder(self.model, self.input_shape, self.classes, kind)
 
-    def client_app(self, train: NodeData, test: NodeData, device: str, stack: bool | None = None) -> ClientApp:
+    def client_app(
+        self, train: NodeData, test: NodeData, device: str, stack: bool | None = None, reuses_model: bool = False
+    ) -> ClientApp:
         options = self.options
         if options.augment:
             augmented = partial(Augmented, transform=self._transform(options.augment))
@@ -82,7 +85,8 @@ class Recipe:
         if parts := self.training.get("parts"):
             arguments["parts"] = [references.load("the client part", part) for part in parts]
         if options.client is None:
-            return TorchClient(self.model_builder(), train, **arguments)
+            build = self.model_builder()
+            return TorchClient(reusing(build) if reuses_model and not self.pretrained else build, train, **arguments)
         return _own_client(options.client, self.model_builder(), train, **arguments)
 
     def judge(self, client: ClientApp, device: str) -> TorchClient:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -21,9 +21,12 @@ from fedext.runtime.realtime.roster import Roster
 from fedext.wire import flower, records
 from fedext.wire.legacy import Translator
 
+if TYPE_CHECKING:
+    from fedext.wire.direct import DirectGrid
+
 _NODE_POLL_SECONDS = 1.0
-_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
-_PAUSING_PER_POLLING = 9  # an empty pull costs a SuperLink about 10 ms, and it has the nodes to serve
+_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
+_PAUSING_PER_POLLING = 4  # an empty pull costs a SuperLink about 10 ms, and it has the nodes to serve
 _LEAST_PATIENCE_SECONDS, _DEFAULT_PATIENCE_SECONDS = 60.0, 7200.0
 
 
@@ -41,8 +44,9 @@ class WallClock(Resumable):
     """A `ClockedGrid` in real time.
 
     A node gets one message at a time, since Flower's simulation runtime would run two at once and lose one's
-    state. Each is pulled by itself, so that a stalled upload keeps back no other reply. A message is given up when
-    its node leaves or restarts, or after `ttl` seconds. The time stands still between a checkpoint and its resume.
+    state. Each is pulled by itself, so that a stalled upload keeps back no other reply; on a SuperLink, only once a
+    scout has seen it. A message is given up when its node leaves or restarts, or after twice the `timeout`, so that a
+    reply made in time is not lost before it is pulled. The time stands still between a checkpoint and its resume.
     """
 
     seed = None
@@ -50,10 +54,14 @@ class WallClock(Resumable):
     saved_classes = (Joined, Left, Replied)
     _saved = ("_run_key", "_pushed", "_queues", "_queued", "_events", "_roster")
 
-    def __init__(self, grid: Grid, ttl: float | None) -> None:
+    def __init__(self, grid: Grid, timeout: float | None) -> None:
         self.run_config = flower.run_config_of(grid)
-        self._translator = Translator(grid)
-        self._ttl = ttl
+        timeout = timeout if timeout and math.isfinite(timeout) else None
+        self._ttl = ttl = timeout and 2 * timeout
+        self._direct = _directly(grid, timeout)
+        self._scout = None if self._direct is None else Courier(self._direct.scout)
+        used: Any = self._direct or grid
+        self._translator = Translator(used)
         self._run_key, self._pushed = secrets.token_hex(8), 0
         self._queues: dict[int, deque[tuple[str, Message]]] = {}
         self._queued: dict[str, tuple[float, float]] = {}  # our id -> from, until
@@ -61,7 +69,7 @@ class WallClock(Resumable):
         self._unpolled: deque[int] = deque()
         self._polling_seconds = 0.0
         self._events: deque[GridEvent] = deque()
-        self._roster = Roster(grid, max(ttl or _DEFAULT_PATIENCE_SECONDS, _LEAST_PATIENCE_SECONDS))
+        self._roster = Roster(used, max(ttl or _DEFAULT_PATIENCE_SECONDS, _LEAST_PATIENCE_SECONDS))
         self._roster.sessions = self._roster.assemble()
         self._origin = time.monotonic()
         self._nodes_polled_at = self._next_sweep = 0.0
@@ -132,9 +140,20 @@ class WallClock(Resumable):
         started = self.now
         if started - self._nodes_polled_at >= _NODE_POLL_SECONDS:
             self._poll_nodes()
-        self._unpolled.extend(self._queues)
+        if self._scout is not None:
+            asked = self.now
+            if self._scout.ask() is False:
+                self._polling_seconds = self.now - asked
+        self._unpolled.extend(filter(self._is_worth_polling, self._queues))
         pause = max(_LEAST_PAUSE_SECONDS, min(_PAUSING_PER_POLLING * self._polling_seconds, _LONGEST_PAUSE_SECONDS))
         self._next_sweep, self._polling_seconds = started + self._polling_seconds + pause, 0.0
+
+    def _is_worth_polling(self, node: int) -> bool:
+        if self._direct is None or node not in self._errands:
+            return True
+        errand, courier = self._errands[node]
+        is_ending = errand.is_orphaned or self.now > errand.expiry
+        return is_ending or not errand.grid_id or courier.is_away or self._direct.has_news(node)
 
     def _poll_nodes(self) -> None:
         for change in self._roster.changes(self.now):
@@ -183,7 +202,7 @@ class WallClock(Resumable):
             self._give_up(node, flower.NODE_UNAVAILABLE, RESTARTED)
         elif self.now > errand.expiry:
             self._give_up(node, flower.REPLY_UNAVAILABLE, "no reply came before the message expired")
-        elif is_pull and not courier.is_away:
+        elif is_pull and not courier.is_away and self._direct is None:
             self._polling_seconds += self.now - started
 
     def _strike_off(self, node: int) -> None:
@@ -193,6 +212,8 @@ class WallClock(Resumable):
     def _give_up(self, node: int, code: int, reason: str) -> None:
         errand, _ = self._errands[node]
         self._translator.forget(errand.grid_id or "")
+        if self._direct is not None:
+            self._direct.forget(node)
         self._deliver(node, flower.error_reply(errand.request, code, reason))
 
     def _deliver(self, node: int, reply: Message) -> None:
@@ -205,3 +226,11 @@ class WallClock(Resumable):
             self._send_next(node)
         else:
             del self._queues[node]
+
+
+def _directly(grid: Grid, timeout: float | None) -> "DirectGrid | None":
+    if not (flower.is_superlinks(grid) and flower.knows_fleet_api()):
+        return None
+    from fedext.wire.direct import DirectGrid
+
+    return DirectGrid(grid, timeout)

@@ -1,0 +1,123 @@
+"""How a node gets its messages and sends its replies: promptly, without flooding the server, and on any link."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from flwr.app import Message, MessageType
+
+from fedext.core import keys
+from fedext.deploy.warm.connection import Connection
+from fedext.wire import records
+from fedext.wire.direct import IS_FAST
+from fedext.wire.fleet_api import fleet_pb2
+from fedext.wire.freight import LARGE_PIECE, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
+
+_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 3.0  # Flower's own node always pauses for the longest
+_WAITED_PER_PAUSE = 10  # so a pause adds a tenth at most to the wait that it ends
+_FAST_BYTES_PER_SECOND = 10**6
+_LANES = 2  # for Flower's many small objects. A parcel's pieces go one by one, so that they can be timed
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    size: int = 0
+    seconds: float = 0.0
+
+    @property
+    def is_fast(self) -> bool:
+        return self.size > self.seconds * _FAST_BYTES_PER_SECOND
+
+
+class Mail:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._quiet_since = time.monotonic()
+        self._download = self._upload = _Transfer()
+
+    def next(self) -> Incoming | None:
+        """Wait for some seconds at most. Our gateway rings when there is work, and any other SuperLink is polled."""
+        if self._connection.wait_for_bell() is False:
+            return None
+        answer = self._connection.call("PullMessages", fleet_pb2.PullMessagesRequest(node=self._connection.node))
+        if answer.messages_list:
+            return Incoming(answer.messages_list[0], answer.message_object_trees[0])
+        _pause_after(self._quiet_since)
+        return None
+
+    def collect(self, incoming: Incoming, until: float) -> Message:
+        connection, started = self._connection, time.monotonic()
+        fetch = partial(incoming.fetch, connection.caller("PullObject", until), connection.node.node_id)
+        size, seconds = 0, 0.0
+        while incoming.lacking:
+            if incoming.is_parcel:
+                asked = time.monotonic()
+                if got := fetch(next(iter(incoming.lacking))):
+                    size, seconds = size + got, seconds + time.monotonic() - asked - connection.round_trip
+                    continue
+            else:
+                with ThreadPoolExecutor(_LANES) as lanes:
+                    if all(lanes.map(fetch, [*incoming.lacking])):
+                        break
+            if time.monotonic() > until:
+                raise Lost("its upload was never completed")
+            _pause_after(started)
+        self._download = _Transfer(size, max(seconds, 0.0))
+        if not incoming.is_parcel:  # a parcel's sender does this itself
+            thanks = receipt(incoming.id, connection.node.node_id, incoming.shell.metadata.run_id)
+            connection.call("ConfirmMessageReceived", thanks, until)
+        return incoming.message()
+
+    def send(self, reply: Message, as_parcel: bool, app_seconds: float, until: float) -> None:
+        piece = LARGE_PIECE if self._upload.is_fast else SMALL_PIECE
+        if as_parcel and reply.has_content():
+            self._report_transfers(reply)
+            outgoing = Outgoing.as_parcel(reply, piece, {IS_FAST: self._download.is_fast})
+        else:
+            outgoing = Outgoing.as_flowers(reply, piece)
+        try:
+            self._upload_objects(outgoing, app_seconds, until, 1 if as_parcel else _LANES)
+        finally:
+            self._quiet_since = time.monotonic()
+
+    def _report_transfers(self, reply: Message) -> None:
+        metrics = next(iter(records.metric_records(reply.content).values()), None)
+        if metrics is not None and reply.metadata.message_type == MessageType.TRAIN:
+            metrics.update({keys.DOWNLOAD_BYTES: self._download.size, keys.DOWNLOAD_SECONDS: self._download.seconds})
+            if self._upload.size:
+                metrics.update({keys.UPLOAD_BYTES: self._upload.size, keys.UPLOAD_SECONDS: self._upload.seconds})
+
+    def _upload_objects(self, outgoing: Outgoing, app_seconds: float, until: float, lanes: int) -> None:
+        connection = self._connection
+        fields = {"node": connection.node, "clientapp_runtime_list": [app_seconds], **outgoing.announcement}
+        answer = connection.call("PushMessages", fleet_pb2.PushMessagesRequest(**fields), until)
+        # Nothing is wanted if the server has taken the shell already, from a try whose answer was lost. It waits for
+        # the objects all the same, and finds the session by itself.
+        wanted = set(answer.objects_to_push or outgoing.objects)
+        session = answer.session_id if answer.objects_to_push else ""
+        refusals = 0
+
+        def push(name: str) -> _Transfer:
+            nonlocal refusals
+            if refusals > 2 * _LANES:
+                raise Lost("the SuperLink no longer waits for it")
+            request = outgoing.upload_of(name, connection.node.node_id, session)
+            started = time.monotonic()
+            # An object is also refused if it is there already, so only several in a row are a sign.
+            refusals = 0 if connection.call("PushObject", request, until).stored else refusals + 1
+            return _Transfer(request.ByteSize(), time.monotonic() - started - connection.round_trip)
+
+        names = filter(wanted.__contains__, outgoing.objects)
+        pool = ThreadPoolExecutor(lanes)
+        try:
+            large = [one for one in (pool.map if lanes > 1 else map)(push, names) if one.size >= SMALL_PIECE / 8]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        if large:
+            self._upload = _Transfer(sum(one.size for one in large), max(math.fsum(one.seconds for one in large), 0.0))
+
+
+def _pause_after(since: float) -> None:
+    time.sleep(min(max((time.monotonic() - since) / _WAITED_PER_PAUSE, _LEAST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS))

@@ -1,0 +1,122 @@
+"""A SuperLink's Grid, used more directly than Flower does.
+
+Flower's pull blocks while a reply is uploading, and then looks again only after a second. Here one call asks after
+all replies, none waits for a node, and what nobody will read is deleted. A node has one message at a time.
+"""
+
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from flwr.app import Message
+
+from fedext.wire import fleet_api, flower
+from fedext.wire.freight import LARGE_PIECE, PARCEL_HEARTBEAT_SECONDS, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
+
+TIME_LIMIT, IS_FAST = "time-limit", "is-fast"  # the notes on a request's parcel, and on a reply's
+_SERVER = fleet_api.SUPERLINK_NODE_ID
+_WAITED_PER_PAUSE, _LONGEST_PAUSE_SECONDS = 10, 1.0
+
+
+@dataclass
+class _Task:
+    request: Message
+    id: str = ""  # once it is pushed
+    reply: Incoming | None = None
+    announced_at: float = 0.0
+    not_before: float = 0.0
+
+
+class DirectGrid:
+    """Threads may call it at once, for different nodes. A warm node ends a task that outlasts `timeout`."""
+
+    def __init__(self, grid: Any, timeout: float | None) -> None:
+        self._grid, self._client, self._run_id = grid, fleet_api.runtime_client(grid), grid.run.run_id
+        self._notes = {TIME_LIMIT: timeout} if timeout else {}
+        self._warm: set[int] = set()
+        self._fast: set[int] = set()
+        self._tasks: dict[int, _Task] = {}
+        self._last_replies: dict[int, str] = {}
+
+    def get_nodes(self) -> list[Any]:
+        nodes = list(self._grid.get_nodes())
+        self._warm = {node.node_id for node in nodes if node.heartbeat_interval == PARCEL_HEARTBEAT_SECONDS}
+        return nodes
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        (message,) = messages
+        node = message.metadata.dst_node_id
+        self._tasks[node] = task = _Task(message)
+        if node in self._warm:
+            task.id = self._push(Outgoing.as_parcel(message, self._piece_for(node), self._notes))
+        else:
+            task.id = next(iter(self._grid.push_messages([message])), None) or ""
+        if self._tasks.get(node) is not task:  # it was given up meanwhile
+            self._delete(task.id)
+        return [task.id]
+
+    def scout(self) -> bool:
+        """Look for the shells of replies, and say whether there were any."""
+        awaited = {task.id: task for task in list(self._tasks.values()) if task.id and task.reply is None}
+        if not awaited:
+            return False
+        answer = self._client.PullMessages(fleet_api.runtime_pb2.PullAppMessagesRequest(message_ids=awaited))
+        for shell, tree in zip(answer.messages_list, answer.message_object_trees, strict=True):
+            if task := awaited.get(shell.metadata.reply_to_message_id):
+                task.announced_at, task.reply = time.monotonic(), Incoming(shell, tree)
+        return bool(answer.messages_list)
+
+    def has_news(self, node: int) -> bool:
+        task = self._tasks.get(node)
+        return task is not None and task.reply is not None and time.monotonic() >= task.not_before
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """Take what has been uploaded of a reply that `scout` has found, and return the reply once it is whole."""
+        (message_id,) = message_ids
+        task = next((task for task in list(self._tasks.values()) if task.id == message_id), None)
+        if task is None or (incoming := task.reply) is None:
+            return []
+        node = task.request.metadata.dst_node_id
+        try:
+            if not all(incoming.fetch(self._client.PullObject, _SERVER, one) for one in [*incoming.lacking]):
+                now = time.monotonic()
+                task.not_before = now + min((now - task.announced_at) / _WAITED_PER_PAUSE, _LONGEST_PAUSE_SECONDS)
+                return []
+            reply = incoming.message()
+        except Lost as problem:
+            reply = flower.error_reply(task.request, flower.REPLY_UNAVAILABLE, f"the reply is lost, as {problem}")
+        flower.set_reply_to(reply, message_id)
+        if self._tasks.get(node) is task:
+            self.forget(node)
+        if incoming.notes.get(IS_FAST):
+            self._fast.add(node)
+        return [reply]
+
+    def forget(self, node: int) -> None:
+        """Take the node's message and its reply off the SuperLink, which would keep them until the run ends."""
+        self._fast.discard(node)
+        if (task := self._tasks.pop(node, None)) is None:
+            return
+        spent = [task.id, self._last_replies.pop(node, "")]
+        if task.reply and task.reply.has_objects:
+            spent.append(task.reply.id)
+        elif task.reply:  # its root may be on its way still
+            self._last_replies[node] = task.reply.id
+        threading.Thread(target=self._delete, args=spent, daemon=True).start()
+
+    def _piece_for(self, node: int) -> int:
+        return LARGE_PIECE if node in self._fast else SMALL_PIECE
+
+    def _push(self, outgoing: Outgoing) -> str:
+        answer = self._client.PushMessages(fleet_api.runtime_pb2.PushAppMessagesRequest(**outgoing.announcement))
+        for name in filter(set(answer.objects_to_push).__contains__, outgoing.objects):
+            self._client.PushObject(outgoing.upload_of(name, _SERVER, answer.session_id))
+        return str(answer.message_ids[0])
+
+    def _delete(self, *message_ids: str) -> None:
+        with suppress(Exception):  # the run may have ended, and its messages with it
+            for name in filter(None, message_ids):
+                self._client.ConfirmMessageReceived(receipt(name, _SERVER, self._run_id))
