@@ -36,5 +36,9 @@ services:
     profiles: [cuda-node]
     command: [deploy, node, .]
     runtime: nvidia
+    # A Jetson opens its GPU to these groups alone. The number of render differs between systems, and 44 is video's:
+    #   RENDER_GROUP=$(getent group render | cut -d: -f3)
+    group_add: [video, "${RENDER_GROUP:-44}"]
     environment:
       NVIDIA_VISIBLE_DEVICES: all
+      NVIDIA_DRIVER_CAPABILITIES: compute,utility

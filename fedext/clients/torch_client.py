@@ -139,6 +139,10 @@ class TorchClient(ClientApp):
         finally:
             self._parts = before
 
+    def device_name(self) -> str:
+        """For `simulate`, whose workers ask for GPUs only if they may use them."""
+        return str(self._device)
+
     def stacker(self) -> TorchStacker | None:
         """For `simulate`. The answer follows from the model and the settings, never from a timing."""
         if self._stack is False:

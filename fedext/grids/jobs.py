@@ -59,6 +59,9 @@ class OwnClient(Protocol):
 
     def stacker(self) -> Stacker | None: ...
 
+    def device_name(self) -> str:
+        """Return the device as it was given."""
+
 
 _IN_SIMULATE = ContextVar("fedext_in_simulate", default=False)
 

@@ -1,7 +1,6 @@
 """A pool of Ray actors."""
 
 import gc
-import math
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -9,8 +8,10 @@ from typing import Any
 import ray
 from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedext.core.errors import RunError, SettingError
+from fedext.grids.shipping import Sources
 from fedext.grids.threads import limited_threads
 from fedext.wire import flower
 
@@ -21,8 +22,9 @@ _RERUNS = 3
 class Actor:
     """Holds one object, such as a ClientApp with its data, for as long as it lives."""
 
-    def __init__(self, held: bytes, path: list[str], threads: int) -> None:
+    def __init__(self, held: bytes, path: list[str], sources: Sources, threads: int) -> None:
         sys.path[:] = dict.fromkeys([*path, *sys.path])
+        sys.meta_path.append(sources)
         self._for_life = ExitStack()
         self._for_life.enter_context(flower.server_identity())
         self._for_life.enter_context(limited_threads(threads))
@@ -36,7 +38,7 @@ class Actor:
 class Actors:
     """Ray replaces an actor that dies, and runs its calls again. `load` counts each one's unfinished calls."""
 
-    def __init__(self, kind: type[Actor], held: object, count: int, threads: int) -> None:
+    def __init__(self, kind: type[Actor], held: object, count: int, threads: int, shares_gpus: bool = True) -> None:
         try:
             self._shipped = ray.put(cloudpickle.dumps(held))  # a replacement needs it too
         except Exception as error:
@@ -44,16 +46,13 @@ class Actors:
                 f"The ClientApp cannot be sent to workers ({error}). Create such objects inside its handlers, "
                 "or use workers=0."
             ) from error
-        gpus = ray.cluster_resources().get("GPU", 0)
-        remote: Any = ray.remote(
-            num_cpus=0,  # the caller has chosen the count, and a Ray with fewer CPUs would wait for ever
-            memory=1,  # Ray ignores SPREAD, and picks a machine at random, for an actor that asks for nothing
-            num_gpus=1 / math.ceil(count / gpus) if gpus else 0,
-            scheduling_strategy="SPREAD",
-            max_restarts=-1,
-            max_task_retries=_RERUNS,
-        )(kind)
-        self.load = {remote.remote(self._shipped, sys.path, threads): 0 for _ in range(count)}
+        gpus = min(count, int(ray.cluster_resources().get("GPU", 0))) if shares_gpus else 0
+        # Left to itself, Ray fills one GPU with fractions before it takes the next.
+        self._gpus = ray.util.placement_group([{"GPU": 1}] * gpus, "SPREAD") if gpus else None
+        # The caller has chosen the count, and a Ray with fewer CPUs would wait for ever.
+        remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RERUNS)(kind)
+        arguments = self._shipped, sys.path, Sources.imported(), threads
+        self.load = {remote.options(**self._place(index, count, gpus)).remote(*arguments): 0 for index in range(count)}
         self._running: dict[Any, Any] = {}  # Ray's future -> its actor
 
     def wait_until_ready(self) -> None:
@@ -80,6 +79,20 @@ class Actors:
     def close(self) -> None:
         for actor in self.load:
             ray.kill(actor)
+        if self._gpus:
+            ray.util.remove_placement_group(self._gpus)
+
+    def _place(self, index: int, count: int, gpus: int) -> dict[str, Any]:
+        if self._gpus is None:
+            # Ray ignores SPREAD, and picks a machine at random, for an actor that asks for nothing.
+            return {"scheduling_strategy": "SPREAD", "memory": 1}
+        own = PlacementGroupSchedulingStrategy(self._gpus, placement_group_bundle_index=index % gpus)
+        return {"scheduling_strategy": own, "num_gpus": 1 / count}
+
+
+def takes_any_gpu(device: str) -> bool:
+    """An actor that is given a GPU sees it alone, as cuda:0. So a higher number can only mean the machine's own."""
+    return device in ("auto", "cuda", "cuda:0")
 
 
 def result_of(future: Any, what: str) -> Any:

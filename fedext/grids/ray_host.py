@@ -12,8 +12,8 @@ from flwr.app import ArrayRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig, execute, execute_stack
-from fedext.grids.jobs import Job, Outcome, Stacker, StackMember
-from fedext.grids.ray_actors import Actor, Actors, result_of
+from fedext.grids.jobs import Job, Outcome, OwnClient, Stacker, StackMember
+from fedext.grids.ray_actors import Actor, Actors, result_of, takes_any_gpu
 from fedext.wire import flower, records
 
 # With a second call waiting, an actor need not idle while the server thinks.
@@ -70,7 +70,8 @@ class RayHost(InProcessHost):
         self, app: ClientApp, run_config: Mapping[str, Any], node_config: NodeConfig, workers: int, threads: int
     ) -> None:
         super().__init__(app, run_config, node_config)
-        self._actors, self._models = Actors(_Worker, app, workers, threads), ModelStore()
+        takes_gpu = not isinstance(app, OwnClient) or takes_any_gpu(app.device_name())
+        self._actors, self._models = Actors(_Worker, app, workers, threads, takes_gpu), ModelStore()
         self._running: dict[Any, list[str]] = {}  # Ray's future -> message ids
         self._ahead: dict[str, Outcome] = {}  # apart from `_done`: which these are depends on the host's timing
         self._reply_bytes = 0

@@ -36,8 +36,11 @@ def load(option: str, reference: str) -> Any:
 
 def source_digest(reference: str) -> int:
     """Tell whether the module's own file has changed. What it imports is not followed."""
-    file = getattr(sys.modules.get(reference.partition(":")[0]), "__file__", None)
-    return zlib.crc32(Path(file).read_bytes()) if file and Path(file).is_file() else 0
+    module: Any = sys.modules.get(reference.partition(":")[0])
+    try:
+        return zlib.crc32(module.__loader__.get_data(module.__file__))  # a worker may have been sent it, without a file
+    except (AttributeError, OSError, TypeError):
+        return 0
 
 
 def import_extra(module: str, needed_by: str) -> ModuleType:

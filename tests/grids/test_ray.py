@@ -1,17 +1,25 @@
 import os
 import subprocess
 import sys
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from unittest.mock import patch
+from zlib import crc32
 
 import numpy as np
 import pytest
 
 from fedext.cli import main
 from fedext.deploy.processes import free_port
-from fedext.grids.local_ray import local_ray
+from fedext.grids.local_ray import _OFFLINE, local_ray
+from fedext.grids.threads import environment
 from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
 from tests.helpers import client, play
+from tests.processes import wait_until
 
 
 @pytest.fixture(scope="class")
@@ -57,6 +65,71 @@ class TestOnWorkers:
         for path in (tmp_path / "0").rglob("*"):
             if path.name in ("summary.csv", "events.jsonl", "model.npz"):
                 assert path.read_bytes() == (tmp_path / "2" / path.relative_to(tmp_path / "0")).read_bytes()
+
+
+@pytest.fixture(scope="class")
+def _four_gpus():
+    """Ray takes our word for them, and only hands out their numbers."""
+    with environment(_OFFLINE), patch.dict(os.environ, CUDA_VISIBLE_DEVICES="0,1,2,3"):
+        import ray
+
+        with patch.object(ray, "init", partial(ray.init, num_gpus=4)), local_ray(cpus=2):
+            yield
+
+
+OWN_MODEL = """
+import pathlib, sys
+from torch import nn
+from far.sizes import PIXELS
+
+class Model(nn.Linear):
+    def __init__(self):
+        super().__init__(PIXELS, 10)
+
+    def forward(self, x):
+        if (ray := sys.modules["ray"]).get_runtime_context().worker.mode == ray.WORKER_MODE:
+            pathlib.Path(__file__).with_name(f"gpus-{len(ray.get_gpu_ids())}").touch()
+        return super().forward(x.flatten(1))
+"""
+
+
+@pytest.mark.usefixtures("_four_gpus")
+@pytest.mark.broad
+class TestWithGpus:
+    def test_five_actors_are_spread_evenly_over_four_gpus_and_give_them_back(self):
+        import ray
+
+        from fedext.grids.ray_actors import Actor, Actors
+
+        class Telling(Actor):
+            def gpus(self):
+                return ray.get_gpu_ids()
+
+        with closing(Actors(Telling, None, 5, threads=1)) as actors:
+            used = Counter(gpu for (gpu,) in ray.get([actors.call("gpus") for _ in range(5)], timeout=300))
+        assert sorted(used.values()) == [1, 1, 1, 2]
+        assert wait_until(lambda: ray.available_resources().get("GPU") == 4)
+
+    @pytest.mark.usefixtures("no_page")
+    @pytest.mark.parametrize(
+        ("options", "gpus"),
+        [("--workers 1 --device auto", 1), ("--workers 1", 0), ("--workers 2 --seed 0 --seed 1", 0)],
+        ids=["tasks on auto", "tasks on the CPU", "whole runs on the CPU"],
+    )
+    def test_workers_are_sent_the_users_modules_and_take_a_gpu_only_to_use_it(self, options, gpus, tmp_path):
+        (tmp_path / "far").mkdir()
+        (tmp_path / "far/nets.py").write_text(OWN_MODEL)
+        (tmp_path / "far/sizes.py").write_text("PIXELS = 64")
+        with patch.object(sys, "path", [*sys.path, str(tmp_path)]):  # workers cannot find it, as on another machine
+            module = import_module("far.nets")
+        try:
+            command = f"compare --strategy fedbuff --model far.nets:Model --rounds 2 --stack off {options}".split()
+            assert main([*command, "--out", str(tmp_path / "out")]) == 0
+        finally:
+            for name in ("far", "far.nets", "far.sizes"):
+                del sys.modules[name]
+        assert [path.name for path in tmp_path.glob("far/gpus-*")] == [f"gpus-{gpus}"]
+        assert str(crc32(Path(module.__file__).read_bytes())) in (tmp_path / "out/fedbuff-seed0/label.json").read_text()
 
 
 TWO_NODES = """

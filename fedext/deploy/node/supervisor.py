@@ -11,7 +11,7 @@ from fedext.core.errors import RunError, SettingError
 from fedext.deploy import credentials
 from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
-from fedext.deploy.node.checkup import Grade, ask_server, check_settings
+from fedext.deploy.node.checkup import Grade, ask_server, check_settings, require_device
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
@@ -33,6 +33,7 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
                 say(finding.text)
             if contact.is_reached and (faults := [f for f in contact.findings + settings if f.grade is Grade.FAULT]):
                 raise RunError(faults[0].text)
+            require_device(bundle.node_config, contact.needs, say)
             if contact.needs:
                 _refuse_absent_data(bundle)
             if not contact.is_reached:

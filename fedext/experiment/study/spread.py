@@ -15,7 +15,7 @@ from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import Chain, Plan
 from fedext.experiment.study.tuning import measure
-from fedext.grids.ray_actors import Actor, Actors, result_of
+from fedext.grids.ray_actors import Actor, Actors, result_of, takes_any_gpu
 from fedext.runs.label import LABEL_FILE
 from fedext.runtime.settings import EventCallback
 from fedext.store.files import replacing
@@ -62,7 +62,8 @@ class Spread:
     ) -> None:
         self._workers, self._watch, self._began = workers, watch, time.time_ns()
         self._strategies = trials[0].spec.strategies
-        self._actors = Actors(_Runner, list(trials), workers, threads=1)
+        shares_gpus = takes_any_gpu(trials[0].spec.device)
+        self._actors = Actors(_Runner, list(trials), workers, threads=1, shares_gpus=shares_gpus)
         self._waiting: deque[tuple[_Step, int]] = deque()
 
     def drive(self, chains: Iterable[Chain]) -> None:
