@@ -5,7 +5,9 @@ FROM ${BASE}
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY fedext /src/fedext
-RUN python3 -m pip install --no-cache-dir /src && rm -r /src
+# torchvision would make pip replace a PyTorch that the base has.
+RUN if python3 -m pip show --quiet torch; then wanted=/src; else wanted='/src[vision]'; fi \
+    && python3 -m pip install --no-cache-dir "$wanted" && rm -r /src
 
 # The container runs as the bundle's owner, who has neither a home nor a name in it.
 ENV HOME=/tmp USER=fedext

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from difflib import get_close_matches
 from functools import partial
@@ -13,7 +14,7 @@ from torch import nn
 
 from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.data import REGRESSION
-from fedext.tasks.references import resolve
+from fedext.tasks.references import import_torchvision, resolve
 
 Builder: TypeAlias = Callable[[], nn.Module]
 
@@ -112,9 +113,37 @@ def resnet20(shape: tuple[int, ...], classes: int) -> nn.Module:
     )
 
 
+class _GroupNormedBlock(nn.Module):
+    """Where it halves the image, its shortcut is a convolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        stride, shortcut = outputs // inputs, nn.Sequential()
+        if stride > 1:
+            shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.GroupNorm(2, outputs))
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.GroupNorm(2, outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.GroupNorm(2, outputs)
+        self.downsample = shortcut
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x))
+
+
 def resnet18_gn(shape: tuple[int, ...], classes: int) -> nn.Module:
-    """ResNet-18 with group norm, two groups to a layer, in place of batch norm: Reddi et al.'s for CIFAR-100."""
-    return from_torchvision("resnet18", shape, classes, norm_layer=partial(nn.GroupNorm, 2))
+    """ResNet-18 with group norm, two groups to a layer, in place of batch norm: Reddi et al.'s for CIFAR-100.
+
+    Its arrays have the names of torchvision's, and under a seed the same values.
+    """
+    layers = OrderedDict[str, nn.Module](conv1=nn.Conv2d(3, 64, 7, 2, 3, bias=False), bn1=nn.GroupNorm(2, 64))
+    layers.update(relu=nn.ReLU(), maxpool=nn.MaxPool2d(3, 2, 1))
+    for stage, (inputs, outputs) in enumerate(pairwise([64, 64, 128, 256, 512]), start=1):
+        layers[f"layer{stage}"] = nn.Sequential(_GroupNormedBlock(inputs, outputs), _GroupNormedBlock(outputs, outputs))
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, classes))
+    model = nn.Sequential(layers)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out")
+    return nn.Sequential(_GreyAsColour(), model) if shape[0] == 1 else model
 
 
 class _GreyAsColour(nn.Module):
@@ -122,10 +151,9 @@ class _GreyAsColour(nn.Module):
         return x.expand(-1, 3, -1, -1)
 
 
-def from_torchvision(name: str, shape: tuple[int, ...], classes: int, **options: object) -> nn.Module:
+def from_torchvision(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     """Build it with random weights."""
-    from torchvision.models import get_model
-
+    get_model, options = import_torchvision(f"--model torchvision:{name}").models.get_model, dict[str, object]()
     if name in ("googlenet", "inception_v3"):  # their auxiliary heads would make training return a tuple
         options |= {"aux_logits": False, "init_weights": True}
     if name.startswith("vit_"):
@@ -226,8 +254,7 @@ def model_builder(name: str, shape: tuple[int, ...], classes: int, dtype: torch.
             f"--model must be {', '.join(MODELS)}, torchvision:NAME, hf:NAME or module:function, not {name!r}."
         )
     if module == "torchvision":
-        import torchvision
-
+        torchvision = import_torchvision(f"--model {name}")
         if attribute not in (classifiers := torchvision.models.list_models(torchvision.models)):
             nearest = get_close_matches(attribute.lower(), classifiers, n=1, cutoff=0)[0]
             raise SettingError(f"torchvision has no classifier {attribute!r}. The nearest is torchvision:{nearest}.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedext.core.errors import SettingError
+from fedext.core.errors import SettingError, cause_in
 
 
 def search_in(folder: Path) -> None:
@@ -49,3 +49,14 @@ def import_extra(module: str, needed_by: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise SettingError(f"{needed_by} needs {error.name}: run pip install 'fedext[huggingface]'.") from error
+
+
+def import_torchvision(needed_by: str) -> ModuleType:
+    try:
+        return import_module("torchvision")
+    except (ImportError, RuntimeError, AttributeError) as error:  # the last two, if it was built for another PyTorch
+        state = "" if isinstance(error, ModuleNotFoundError) else f", which fails to load ({cause_in(error)})"
+        raise SettingError(
+            f"{needed_by} needs torchvision{state}: run pip install torchvision. If your PyTorch is a vendor's, "
+            "install that vendor's torchvision instead, or pip would replace it."
+        ) from error

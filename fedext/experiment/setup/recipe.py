@@ -106,13 +106,19 @@ class Recipe:
         return partial(getattr(torch.optim, OPTIMIZERS[name]), **{"weight_decay": 0.0} | given)
 
     def _transform(self, augment: str) -> Any:
-        from torchvision.transforms import v2
-
         if len(self.input_shape) != 3:
             raise SettingError(f"--augment is for images, and these inputs have the shape {list(self.input_shape)}.")
-        size = self.input_shape[1:]
-        steps = {"crop": v2.RandomCrop(size, max(1, min(size) // _CROP_MARGIN)), "flip": v2.RandomHorizontalFlip()}
-        return v2.Compose([steps[name] for name in augment.split("-")])
+        return partial(_varied, augment.split("-"))
+
+
+def _varied(steps: list[str], image: torch.Tensor) -> torch.Tensor:
+    """It draws as torchvision's RandomCrop and RandomHorizontalFlip do."""
+    if "crop" in steps:
+        height, width = image.shape[1:]
+        margin = max(1, min(height, width) // _CROP_MARGIN)
+        top, left = (int(torch.randint(2 * margin + 1, ())) for _ in range(2))
+        image = torch.nn.functional.pad(image, [margin] * 4)[:, top : top + height, left : left + width]
+    return image.flip(2) if "flip" in steps and torch.rand(1) < 0.5 else image
 
 
 class Augmented(Dataset[Any]):

@@ -17,12 +17,13 @@ from torch.utils.data import TensorDataset
 from fedext.core.errors import SettingError
 from fedext.tasks.data import Data, refuse_too_large
 from fedext.tasks.loaders.published import IMAGE_SETS, ImageSet
+from fedext.tasks.references import import_torchvision
 from fedext.wire.flower import log
 
 DOWNLOAD_FOLDER = Path("data")
 _DOWNLOAD_TIMEOUT_SECONDS = 60
 _UNSIGNED_BYTES = b"\0\0\x08"
-_MAX_IDX_BYTES = 2**32
+_IDX_FILES, _MAX_IDX_BYTES = 4, 2**32
 _SHAPE, _PIXELS = (3, 32, 32), 3072
 _MAX_BATCH_BYTES = 2**31
 _LABEL_KEYS = ("labels", "fine_labels")
@@ -82,7 +83,9 @@ def _find_batches(folder: Path, classes: int, names: list[str]) -> list[Path]:
 
 
 def _from_idx_files(folder: Path | None, name: str, known: ImageSet) -> Data:
-    folder = _download(name) if folder is None else folder
+    if folder is None:
+        is_there = len(list(DOWNLOAD_FOLDER.glob(f"{name}/raw/*-ubyte"))) == _IDX_FILES
+        folder = DOWNLOAD_FOLDER if is_there else _download(name)
     if not folder.is_dir():
         raise SettingError(f"The data folder {folder} does not exist. Point --data-dir at the idx files.")
     sets = []
@@ -113,8 +116,7 @@ def _find(folder: Path, name: str, stem: str) -> Path:
 
 
 def _download(name: str) -> Path:
-    import torchvision
-
+    torchvision = import_torchvision(f"Without --data-dir, {name} is downloaded. That")
     source, before = getattr(torchvision.datasets, name), socket.getdefaulttimeout()
     if not (DOWNLOAD_FOLDER / name).exists():
         log.warning("Downloading %s into %s.", name, DOWNLOAD_FOLDER.resolve())
