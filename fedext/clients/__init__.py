@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fedext.clients.latency import LatencyClient, LatencyMod
     from fedext.clients.mods import DurableState, compression_mod, repeatable_mod
+    from fedext.clients.operations import count_gflop
     from fedext.clients.torch_client import TorchClient
     from fedext.clients.trainer import load_personal, train
     from fedext.clients.training import Part, Training
@@ -18,6 +19,7 @@ __all__ = [
     "TorchClient",
     "Training",
     "compression_mod",
+    "count_gflop",
     "load_personal",
     "repeatable_mod",
     "train",
@@ -32,6 +34,7 @@ _MODULES = {
     "LatencyMod": "latency",
     "TorchClient": "torch_client",
     "compression_mod": "mods",
+    "count_gflop": "operations",
     "load_personal": "trainer",
     "repeatable_mod": "mods",
     "train": "trainer",

@@ -1,5 +1,6 @@
 """Makes a real node as slow and as unreliable as a device of a `Fleet`, to rehearse stragglers on equal machines."""
 
+import math
 import secrets
 import time
 from collections.abc import Mapping, MutableMapping
@@ -13,18 +14,21 @@ from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.fleet import Fleet
 from fedext.grids.jobs import is_training, is_virtual
+from fedext.runtime.clock import AWAY
 from fedext.runtime.work import WorkMeter
 from fedext.wire import flower, legacy, records
 
 _STATE_KEY = "fedext-latency"
 _DROPPED = "the node dropped out (injected)"
+_NEVER = [math.inf, math.inf]
 
 
 class LatencyMod:
     """A mod for any ClientApp: after each task, the node waits until its device would have delivered the reply.
 
     The node plays the device of its `partition-id`, with its speed, links, variations, slow-downs and dropouts.
-    Availability windows are not played. Under a virtual clock the mod does nothing.
+    While that is offline, tasks fail, and fedext's strategies count the node as gone until it is back. Under a virtual
+    clock the mod does nothing.
 
     Parameters
     ----------
@@ -46,6 +50,8 @@ class LatencyMod:
         if not is_training(message) or is_virtual(config):
             return call_next(message, context)
         task = _PacedTask(self, context, config, records.payload_bytes(message.content))
+        if absence := task.absence():
+            return flower.error_reply(message, flower.NODE_UNAVAILABLE, absence)
         reply = call_next(message, context)
         if reply.has_error():
             return reply
@@ -55,13 +61,16 @@ class LatencyMod:
         else:
             metrics = next(iter(records.metric_records(reply.content).values()), MetricRecord())
             examples = metrics.get(keys.NUM_EXAMPLES)
-        if task.wait_out(metrics, examples, records.payload_bytes(reply.content)):
-            return reply
-        return flower.error_reply(message, flower.NODE_UNAVAILABLE, _DROPPED)
+        failure = task.wait_out(metrics, examples, records.payload_bytes(reply.content))
+        return flower.error_reply(message, flower.NODE_UNAVAILABLE, failure) if failure else reply
 
 
 class LatencyClient(NumPyClient):
-    """Wraps any `NumPyClient` as `LatencyMod` does a ClientApp. A dropout raises `ConnectionError`."""
+    """Wraps any `NumPyClient` as `LatencyMod` does a ClientApp. A dropout or an absence raises `ConnectionError`.
+
+    Flower may forget the state of a client that raises, and the time with it. So absences are played only under
+    fedext's strategies, whose requests tell the time.
+    """
 
     def __init__(self, client: NumPyClient, context: Context, fleet: Fleet, scale: float = 1.0, seed: int = 0) -> None:
         self._client, self._context, self._latency = client, context, LatencyMod(fleet, scale, seed)
@@ -70,9 +79,13 @@ class LatencyClient(NumPyClient):
         if is_virtual(config):
             return self._client.fit(parameters, config)
         task = _PacedTask(self._latency, self._context, config, _bytes_of(parameters, config))
+        if keys.RUN_SECONDS not in config:
+            task.offline = _NEVER
+        if absence := task.absence():
+            raise ConnectionError(absence)
         arrays, examples, metrics = self._client.fit(parameters, config)
-        if not task.wait_out(metrics, examples, _bytes_of(arrays, metrics)):
-            raise ConnectionError(_DROPPED)
+        if failure := task.wait_out(metrics, examples, _bytes_of(arrays, metrics)):
+            raise ConnectionError(failure)
         return arrays, examples, metrics
 
     def evaluate(self, parameters: list[Any], config: dict[str, Any]) -> tuple[float, int, dict[str, Any]]:
@@ -98,18 +111,25 @@ class _PacedTask:
         index = context.node_config.get("partition-id")
         if not isinstance(index, int) or not 0 <= index < len(latency.fleet):
             raise SettingError(f"The fleet has {len(latency.fleet)} devices, but this node's partition-id is {index}.")
-        # A SuperNode starts a new process for each message, so only the state can count tasks.
+        # Flower's own node starts a new process for each message, so only the state can count tasks.
+        is_first, device = _STATE_KEY not in context.state, latency.fleet[index]
         past: Any = context.state.setdefault(_STATE_KEY, MetricRecord({"tasks": 0, "since": time.time()}))
-        now = (time.time() - past["since"]) / self._scale
+        now = config.get(keys.RUN_SECONDS, time.time() - past["since"]) / self._scale
+        # The next absence, in the fleet's seconds from now.
+        self.offline = [at - now for at in device.availability.next_absence(now)] if device.availability else _NEVER
         # Flower's simulation forgets the state of a client that raises, so a seeded dropout would repeat for ever.
-        self._conditions = latency.fleet[index].conditions(
-            latency.seed, index, past["tasks"], now, secrets.randbits(62)
-        )
-        past["tasks"] += not config.get(keys.PROBE)
-        self._download = self._conditions.download_seconds(size)
+        self._conditions = device.conditions(latency.seed, index, past["tasks"], now, 1 + secrets.randbits(62))
+        past["tasks"] += not config.get(keys.PROBE) and not self.absence()
+        self._download = self._conditions.download_seconds(size) + is_first * device.startup_seconds
 
-    def wait_out(self, metrics: MutableMapping[str, Any], examples: float | None, size: int) -> bool:
-        """Sleep for what the real work has left of the device's time, and say whether the reply gets through."""
+    def absence(self, seconds: float = 0.0) -> str | None:
+        """Return the error, if the device has gone offline within so many of its seconds."""
+        if self.offline[0] > seconds:
+            return None
+        return AWAY.format(max(0.0, self._started + self.offline[1] * self._scale - time.monotonic()))
+
+    def wait_out(self, metrics: MutableMapping[str, Any], examples: float | None, size: int) -> str | None:
+        """Sleep for what the real work has left of the device's time. Return the error, if the reply is lost."""
         conditions, reported = self._conditions, {**metrics, keys.NUM_EXAMPLES: examples}
         if keys.LOCAL_STEPS in metrics:  # the task is over, so the steps that were done are known
             self._config[keys.LOCAL_STEPS] = metrics[keys.LOCAL_STEPS]
@@ -119,5 +139,7 @@ class _PacedTask:
             metrics[keys.COMPUTE_SECONDS] = max(float(metrics[keys.COMPUTE_SECONDS]), compute * self._scale)
         lost, seconds = conditions.drops_after, self._download + compute
         seconds = seconds + conditions.upload_seconds(size) if lost is None else lost * seconds
-        time.sleep(max(0.0, self._started + seconds * self._scale - time.monotonic()))
-        return lost is None
+        time.sleep(max(0.0, self._started + min(seconds, self.offline[0]) * self._scale - time.monotonic()))
+        if self.offline[0] < seconds:
+            return self.absence(seconds)
+        return None if lost is None else _DROPPED

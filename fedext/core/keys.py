@@ -64,6 +64,7 @@ VIRTUAL_SEED = "virtual-seed"
 # In real time: the run, however often it is resumed, and the message, however often it is sent.
 RUN_KEY = "run-key"
 MESSAGE_NUMBER = "message-number"
+RUN_SECONDS = "run-seconds"  # when it was sent
 
 # The record in which a real node says what it trains on, and which fedext it has.
 ABOUT_NODE = "fedext-node"

@@ -64,12 +64,18 @@ def digestible_repr(*first_released: str) -> Callable[[Any], str]:
     """Make the `__repr__` of a dataclass that digests are taken of. A later field shows only where it matters."""
     values_of, template = attrgetter(*first_released), ", ".join(f"{name}={{!r}}" for name in first_released)
 
+    @lru_cache
+    def later_fields(kind: Any) -> list[tuple[str, Any]]:
+        former = former_values(kind)
+        return [
+            (field.name, former[field.name]) for field in dataclasses.fields(kind) if field.name not in first_released
+        ]
+
     def represent(value: Any) -> str:
         text = template.format(*values_of(value))
-        if len(value.__dataclass_fields__) > len(first_released):
-            former = former_values(type(value))
-            for name, item in _fields_of(value).items():
-                text += f", {name}={item!r}" if name not in first_released and item != former[name] else ""
+        for name, former in later_fields(value.__class__):
+            if (item := getattr(value, name)) != former:
+                text += f", {name}={item!r}"
         return f"{type(value).__qualname__}({text})"
 
     return represent

@@ -45,7 +45,9 @@ class Deployment(DataTrial):
                 "deploy the best.toml that it writes."
             )
         # The real devices take the place of these.
-        spec = dataclasses.replace(spec, device="cpu", fleet="equal", availability=None, bandwidth=None)
+        spec = dataclasses.replace(
+            spec, device="cpu", fleet="equal", availability=None, bandwidth=None, step_time="given"
+        )
         data = inputs.load_data(spec)
         if devices and not spec.clients:
             spec = dataclasses.replace(spec, clients=min(devices, inputs.natural_clients(spec, data) or devices))

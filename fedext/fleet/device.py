@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from itertools import count
+from itertools import chain, count, repeat
+from typing import Any
 
 from fedext.core import checks, draws
 from fedext.core.errors import SettingError
@@ -52,8 +53,15 @@ class Availability:
         if edges[0] == 0 and edges[-1] == self.period:
             yield 0.0
             edges = edges[1:-1]
-        for repeat in count() if edges else ():
-            yield from (repeat * self.period + edge for edge in edges)
+        for cycle in count() if edges else ():
+            yield from (cycle * self.period + edge for edge in edges)
+
+    def next_absence(self, time: float) -> tuple[float, float]:
+        """Return the start and the end of the first spell offline that is not over by `time`. Either may be inf."""
+        past = time // self.period * self.period if self.period else 0.0
+        edges = chain([0.0], self.changes(), repeat(math.inf))
+        start, end = next(spell for spell in zip(edges, edges, strict=True) if spell[1] > time - past)
+        return past + start, past + end
 
 
 def churn(online_seconds: float, offline_seconds: float, seed: int, index: int) -> Availability:
@@ -116,15 +124,18 @@ class Conditions:
     up_mbps: float
     latency: float
     drops_after: float | None
+    seconds_per_task: float = 0.0
+    startup_seconds: float = 0.0
 
     def download_seconds(self, size: int) -> float:
-        return self.latency + 8 * size / (self.down_mbps * 1e6)
+        return self.startup_seconds + self.latency + 8 * size / (self.down_mbps * 1e6)
 
     def upload_seconds(self, size: int) -> float:
         return self.latency + 8 * size / (self.up_mbps * 1e6)
 
     def compute_seconds(self, steps: float, batch_size: int) -> float:
-        return steps * self.seconds_per_step * (batch_size / self.batch_size if self.batch_size else 1)
+        scale = batch_size / self.batch_size if self.batch_size else 1
+        return self.seconds_per_task + steps * self.seconds_per_step * scale
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +160,13 @@ class Device:
         When the device is online. The default is always. Going offline fails its task.
     dropout
         The chance that a task is lost, at a uniformly drawn moment of its download and computing.
+    seconds_per_task
+        Computing time that each task takes, however many steps it has. With it, `seconds_per_step` may be 0.
+    startup_seconds
+        Added to the first task, for which a real node loads the app.
+    step_gflop
+        What `fedext.clients.count_gflop` gives for the step that `seconds_per_step` is for. It changes no time by
+        itself, and lets `Fleet.with_step_cost` work out that of another model.
     """
 
     seconds_per_step: float | Sequence[float]
@@ -163,6 +181,9 @@ class Device:
     slowdowns: Sequence[Slowdown] = ()
     availability: Availability | None = None
     dropout: float = 0.0
+    seconds_per_task: float = 0.0
+    startup_seconds: float = 0.0
+    step_gflop: float | None = None
 
     __repr__ = digestible_repr(
         *("seconds_per_step", "down_mbps", "up_mbps", "batch_size", "latency", "disturbance", "link_variation"),
@@ -170,12 +191,16 @@ class Device:
     )
 
     def __post_init__(self) -> None:
+        for name in ("seconds_per_task", "startup_seconds"):
+            checks.number(name, getattr(self, name), at_least=0)
+        checks.optional_positive("step_gflop", self.step_gflop)
         speeds = self.seconds_per_step
+        floor: dict[str, Any] = {"at_least" if self.seconds_per_task else "above": 0}
         if isinstance(speeds, Iterable) and not isinstance(speeds, str):
-            if not (speeds := tuple(checks.number("seconds_per_step", s, above=0) for s in speeds)):
+            if not (speeds := tuple(checks.number("seconds_per_step", s, **floor) for s in speeds)):
                 raise SettingError("seconds_per_step needs at least one number.")
         else:
-            speeds = checks.number("seconds_per_step", speeds, above=0)
+            speeds = checks.number("seconds_per_step", speeds, **floor)
         object.__setattr__(self, "seconds_per_step", speeds)
         object.__setattr__(self, "slowdowns", tuple(self.slowdowns))
         for name in ("down_mbps", "up_mbps"):
@@ -191,21 +216,29 @@ class Device:
             raise SettingError(f"slowdowns must be a list of fedext.fleet.Slowdown, not {self.slowdowns!r}.")
 
     def usual_conditions(self, task: int = 0) -> Conditions:
-        """Return the conditions with nothing drawn and no slow-down."""
-        return Conditions(self._scripted_speed(task), self.batch_size, self.down_mbps, self.up_mbps, self.latency, None)
+        """Return the conditions with nothing drawn, no slow-down and no start-up."""
+        link = self.down_mbps, self.up_mbps, self.latency
+        return Conditions(self._scripted_speed(task), self.batch_size, *link, None, self.seconds_per_task)
 
     def conditions(self, seed: int, index: int, task: int, start: float, message: int = 0) -> Conditions:
         """Draw the conditions of a device's n-th task, the same for every strategy. Each message can be lost."""
         key = (seed, index, task)
-        seconds = self._scripted_speed(task)
-        seconds *= math.prod(s.factor for s in self.slowdowns if s.start <= start < s.end)
-        if self.disturbance:
-            seconds *= self.disturbance.draw(*key, "compute")
+        slowdown = math.prod(s.factor for s in self.slowdowns if s.start <= start < s.end)
+        disturbance = self.disturbance.draw(*key, "compute") if self.disturbance else 1.0
         link = self.link_variation.draw(*key, "link") if self.link_variation else 1.0
         latency = self.latency * (self.latency_variation.draw(*key, "latency") if self.latency_variation else 1.0)
         drops = self.dropout > 0 and draws.uniform(seed, index, message, "dropout") < self.dropout
         drops_after = draws.uniform(seed, index, message, "dropout time") if drops else None
-        return Conditions(seconds, self.batch_size, self.down_mbps * link, self.up_mbps * link, latency, drops_after)
+        return Conditions(
+            self._scripted_speed(task) * slowdown * disturbance,
+            self.batch_size,
+            self.down_mbps * link,
+            self.up_mbps * link,
+            latency,
+            drops_after,
+            self.seconds_per_task * slowdown * disturbance,
+            0.0 if message else self.startup_seconds,
+        )
 
     def _scripted_speed(self, task: int) -> float:
         speeds = self.seconds_per_step

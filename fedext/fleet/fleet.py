@@ -26,6 +26,9 @@ _PHONE = Device(1, _PHONE_MBPS, _PHONE_MBPS, batch_size=1, disturbance=_PHONE_DI
 _SILO_SECONDS, _SILO_BATCH = 0.15, 64
 _SILO = Device(1, batch_size=_SILO_BATCH, disturbance=Variation(0.05))
 
+# Our choice: the times of a preset or a population are for a model with so many operations for each example.
+_USUAL_GFLOP = 1.0
+
 _FIELDS = [field.name for field in dataclasses.fields(Device)]
 _SPREADS = ("exponential", "normal", "equal")
 
@@ -38,6 +41,7 @@ class Fleet:
         self.name = name
         self._device_names: Sequence[str] = ()  # from a file, to find the same devices in another
         self._outages: Mapping[Any, tuple[float, float, int, int]] = {}
+        self._example_gflop: float | None = None  # no field of a device, as that would change the presets' digests
         if not self.devices:
             raise SettingError("A fleet needs at least one device.")
         if not all(isinstance(device, Device) for device in self.devices):
@@ -66,24 +70,24 @@ class Fleet:
 
     @classmethod
     def from_csv(cls, path: str | PathLike[str], size: int | None = None, seed: int = 0) -> "Fleet":
-        """Make a device of each row, or of `size` drawn rows, from `seconds_per_step` or `compute_ms_per_sample`.
+        """Make the devices of a file's rows, or `size` drawn ones. docs/fleets.md gives the columns.
 
-        The seed draws the rows, and the spells of `online_seconds` and `offline_seconds`.
+        The seed draws the devices, and the spells of `online_seconds` and `offline_seconds`.
         """
         devices, names = (file := FleetFile(path)).read(None if size is None else _checked(size), seed, MAX_DEVICES)
         fleet = cls(devices, str(path))
         fleet._device_names, fleet._outages = names, file.outages
-        return fleet
+        return fleet._of_usual_model() if file.is_population else fleet
 
     @classmethod
     def equal(cls, size: int) -> "Fleet":
         """Identical devices: 0.1 s for a batch of 32, and no transfer time."""
-        return cls([Device(0.1, batch_size=32)] * _checked(size), "equal")
+        return cls([Device(0.1, batch_size=32)] * _checked(size), "equal")._of_usual_model()
 
     @classmethod
     def phones(cls, size: int, seed: int = 0) -> "Fleet":
         """TimelyFL's phones: speeds up to 13.3 times apart, and a bandwidth drawn anew for each task."""
-        return cls((_phone(seed, index) for index in range(_checked(size))), "phones")
+        return cls((_phone(seed, index) for index in range(_checked(size))), "phones")._of_usual_model()
 
     @classmethod
     def silos(
@@ -91,7 +95,7 @@ class Fleet:
     ) -> "Fleet":
         """FedCompass's silos: steady speeds around 0.15 s for a batch of 64, and no transfer time."""
         checks.one_of("spread", spread, _SPREADS)
-        return cls((_silo(seed, index, spread) for index in range(_checked(size))), "silos")
+        return cls((_silo(seed, index, spread) for index in range(_checked(size))), "silos")._of_usual_model()
 
     def replace(self, only: int | Iterable[int] | None = None, **changes: Any) -> "Fleet":
         """Return a fleet in which all devices, or those in `only`, have these `Device` arguments changed."""
@@ -121,6 +125,25 @@ class Fleet:
         """Return a fleet whose devices have the links of a table's rows, matched as in `with_availability`."""
         return self._changed(read_bandwidth(path, self._device_names, len(self), seed), f"the links of {path}")
 
+    def with_step_cost(self, gflop: float, batch_size: int | None = None) -> "Fleet":
+        """Return a fleet whose steps take as long as one of `gflop` would, which `fedext.clients.count_gflop` gives.
+
+        `batch_size` is the size that was counted, from which others are scaled. With None, no size changes the time.
+        """
+        checks.number("gflop", gflop, above=0)
+
+        def changes(device: Device) -> dict[str, Any]:
+            if not (own := device.step_gflop or (self._example_gflop or 0) * (device.batch_size or 0)):
+                raise SettingError(
+                    f"The fleet {self.name!r} does not say which model its times are for. Give each device its "
+                    "step_gflop, which 'fedext calibrate' writes for a run of the command line."
+                )
+            speeds, scale = device.seconds_per_step, gflop / own
+            speeds = [one * scale for one in speeds] if isinstance(speeds, Sequence) else speeds * scale
+            return {"seconds_per_step": speeds, "batch_size": batch_size, "step_gflop": gflop}
+
+        return self._changed(map(changes, self), f"steps of {gflop:g} GFLOP")
+
     def in_order_of(self, names: Sequence[str]) -> "Fleet":
         """Return a fleet whose device i is the one called `names[i]` in its file. If none is so called, return this."""
         places = [own[0] if own else -1 for own in map(Names(self._device_names).closest, names)]
@@ -139,7 +162,12 @@ class Fleet:
     def _with(self, devices: Iterable[Device], change: str | None) -> "Fleet":
         fleet = Fleet(devices, f"{self.name}, with {change}" if change else self.name)
         fleet._device_names, fleet._outages = self._device_names, self._outages
+        fleet._example_gflop = self._example_gflop
         return fleet
+
+    def _of_usual_model(self) -> "Fleet":
+        self._example_gflop = _USUAL_GFLOP
+        return self
 
 
 def digest_of(fleet: Fleet) -> int:

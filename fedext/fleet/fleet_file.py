@@ -1,11 +1,15 @@
 """A fleet as a CSV file: one's own devices, or the speeds of a population. docs/fleets.md gives the columns."""
 
 import csv
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
 from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
@@ -15,36 +19,55 @@ from fedext.tables import Table
 from fedext.tables.names import lookalikes
 
 TRAINING_OVER_INFERENCE = 3
-_PER_STEP, _PER_SAMPLE = "seconds_per_step", "compute_ms_per_sample"
+_PER_STEP, _PER_SAMPLE, _PER_TASK = _FORMS = "seconds_per_step", "compute_ms_per_sample", "seconds_per_task"
 _AMOUNTS = ("compute_sd", "overhead_seconds", "overhead_sd", "offline_seconds")
 _OPTIONAL = ("batch_size", "dropout", "online_seconds", *_AMOUNTS)
+_COUNT, _LATER = "count", ("startup_seconds", "step_gflop")
 
 
 class FleetFile:
-    """Either form of the table. A population's rows are anonymous, and become devices only when they are drawn."""
+    """Any form of the table. A population's rows are anonymous, and become devices only when they are drawn."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._table = table = Table(path, [_PER_STEP, _PER_SAMPLE])
+        self._table = table = Table(path, _FORMS)
         self.outages: dict[Availability, tuple[float, float, int, int]] = {}  # each with its arguments under seed 0
-        self.is_population = not table.matches(_PER_STEP) and bool(table.matches(_PER_SAMPLE))
+        self._form = next(filter(table.matches, _FORMS), "")
+        self.is_population = self._form == _PER_SAMPLE
 
     def read(self, size: int | None, seed: int, limit: int) -> tuple[list[Device], list[str]]:
-        """Return every row's device, or `size` drawn ones, and their names if they have any."""
+        """Return every device, or `size` drawn ones, and their names if they have any."""
         table = self._table
-        if not table.matches(_PER_STEP) and not self.is_population:
-            hint = table.hint(_PER_SAMPLE if table.nearest(_PER_SAMPLE) else _PER_STEP)
-            raise SettingError(f"{table.path} has no column named {_PER_STEP} or {_PER_SAMPLE}. {hint}")
-        if size is None and len(table) > limit:
-            raise SettingError(f"{table.path} has over {limit:,} devices, the limit for a fleet. Remove some.")
+        if not self._form:
+            hint = table.hint(max(_FORMS, key=self._likeness))
+            raise SettingError(f"{table.path} has no column named {_PER_STEP}, {_PER_TASK} or {_PER_SAMPLE}. {hint}")
         table.refuse_totals()
-        chosen = range(len(table)) if size is None else traces.draw(len(table), size, seed, "fleet")
+        rows = self._rows(limit, is_drawn=size is not None)
+        chosen = range(len(rows)) if size is None else traces.draw(len(rows), size, seed, "fleet")
         if self.is_population:
             seconds = TRAINING_OVER_INFERENCE * traces.amounts(table, table.require(_PER_SAMPLE)) / 1000
-            link_of = traces.links_in(table, [_PER_SAMPLE])
+            link_of = traces.links_in(table, [_PER_SAMPLE], exact=[_COUNT])
             device = cache(lambda row: Device(float(seconds[row]), batch_size=1, **link_of(row)))
-            return list(map(device, chosen)), []
-        devices, names = self._devices(seed), self._names()
-        return [devices[row] for row in chosen], names and [names[row] for row in chosen]
+            return [device(rows[index]) for index in chosen], []
+        device_of, names = self._devices(seed), self._names()
+        return [device_of(rows[index], index) for index in chosen], names and [names[rows[index]] for index in chosen]
+
+    def _likeness(self, form: str) -> float:
+        return SequenceMatcher(None, form, (self._table.nearest(form) or "").lower()).ratio()
+
+    def _rows(self, limit: int, is_drawn: bool) -> Sequence[int]:
+        """Return the row of each device: one with a count stands for so many copies of itself."""
+        table, column = self._table, self._table.find(_COUNT)
+        counts = np.ones(len(table)) if column is None else traces.amounts(table, column, allow_zero=True)
+        if (broken := counts % 1 != 0).any():
+            raise table.error(row := int(broken.argmax()), f"count must be a whole number, not {counts[row]:g}.")
+        if counts.sum() > limit and not (is_drawn and column is None):
+            raise SettingError(f"{table.path} has over {limit:,} devices, the limit for a fleet. Remove some.")
+        if column is None:
+            return range(len(table))
+        if not counts.any():
+            raise SettingError(f"Every count in {table.path} is 0, and a fleet needs at least one device.")
+        rows: list[int] = np.repeat(range(len(table)), counts.astype(int)).tolist()
+        return rows
 
     def _names(self) -> list[str]:
         """Under a header that is not a usual one, texts are names if they all differ."""
@@ -56,19 +79,26 @@ class FleetFile:
                 return names
         return []
 
-    def _devices(self, seed: int) -> list[Device]:
+    def _devices(self, seed: int) -> Callable[[int, int], Device]:
+        """Check every row, and return what makes a device of a row and an index. Each has outages of its own."""
         table = self._table
-        link_of = traces.links_in(table, [_PER_STEP, *_OPTIONAL], needs_both=False)
-        found = {name: column for name in (_PER_STEP, *_OPTIONAL) if (column := table.find(name)) is not None}
-        devices = []
-        for row, values in enumerate(zip(*(table.numbers(column).tolist() for column in found.values()), strict=True)):
+        link_of = traces.links_in(table, [self._form, *_OPTIONAL], needs_both=False, exact=[_COUNT, *_LATER])
+        found = {name: at for name in (self._form, *_OPTIONAL, *_LATER) if (at := table.find(name)) is not None}
+        lines = zip(*(table.numbers(column).tolist() for column in found.values()), strict=True)
+        given, devices = [dict(zip(found, values, strict=True)) for values in lines], []
+        for row, values in enumerate(given):
             try:
-                devices.append(_device(given := dict(zip(found, values, strict=True)), link_of(row), seed, row))
+                devices.append(_device(values, link_of(row)))
             except SettingError as error:
                 raise table.error(row, str(error)) from None
-            if outages := devices[-1].availability:
-                self.outages[outages] = (given["online_seconds"], given["offline_seconds"], 0, row)
-        return devices
+
+        @cache
+        def with_outages(row: int, index: int) -> Device:
+            spells = given[row]["online_seconds"], given[row]["offline_seconds"]
+            self.outages[outages := churn(*spells, seed, index)] = (*spells, 0, index)
+            return dataclasses.replace(devices[row], availability=outages)
+
+        return lambda row, index: with_outages(row, index) if given[row].get("offline_seconds") else devices[row]
 
 
 def write_fleet(path: Path, lines: Sequence[Mapping[str, float | str]]) -> None:
@@ -78,26 +108,26 @@ def write_fleet(path: Path, lines: Sequence[Mapping[str, float | str]]) -> None:
         writer.writerows({key: f"{v:.5g}" if isinstance(v, float) else v for key, v in row.items()} for row in lines)
 
 
-def _device(row: Mapping[str, float], link: Mapping[str, Any], seed: int, index: int) -> Device:
+def _device(row: Mapping[str, float], link: Mapping[str, Any]) -> Device:
     for name in _AMOUNTS:
         checks.number(name, row.get(name, 0), at_least=0)
     if ("online_seconds" in row) != ("offline_seconds" in row):
         raise SettingError("online_seconds and offline_seconds go together: give both columns, or neither.")
-    availability = None
-    if offline := row.get("offline_seconds"):
-        availability = churn(checks.number("online_seconds", row["online_seconds"], above=0), offline, seed, index)
+    if row.get("offline_seconds"):
+        checks.number("online_seconds", row["online_seconds"], above=0)
+    checks.optional_positive(_PER_TASK, row.get(_PER_TASK))
     batch_size: object = row.get("batch_size")
     if isinstance(batch_size, float) and batch_size.is_integer():
         batch_size = int(batch_size)
     return Device(
-        row["seconds_per_step"],
+        row.get(_PER_STEP, 0.0),
         **link,
         batch_size=checks.optional_whole("batch_size", batch_size),
         latency=row.get("overhead_seconds", 0.0) / 2,
         disturbance=_variation(row.get("compute_sd")),
         latency_variation=_variation(row.get("overhead_sd")),
         dropout=row.get("dropout", 0.0),
-        availability=availability,
+        **{name: row[name] for name in (_PER_TASK, *_LATER) if name in row},
     )
 
 

@@ -54,7 +54,7 @@ def _check_columns(table: Table, known: Sequence[str], optional: Sequence[str]) 
     for column, name in enumerate(table.names):
         if name and column not in read and (_SETTING.search(canonical(name)) or table.is_numeric(column)):
             advice = f"The columns that count here are {', '.join(known)}."
-            if "latency" in canonical(name) and "overhead_seconds" in known:
+            if re.search("latency|pertask", canonical(name)) and "overhead_seconds" in known:
                 advice = "Give the seconds that each task loses as overhead_seconds."
             log.warning("%s: %s is ignored. %s", table.where(), name, advice)
 
@@ -125,13 +125,18 @@ def read_bandwidth(path: str | PathLike[str], names: Sequence[str], size: int, s
     return list(map(link_of, _unmatched(len(table), size, seed, "bandwidth")))
 
 
-def links_in(table: Table, others: Sequence[str] = (), needs_both: bool = True) -> Callable[[int], dict[str, Any]]:
-    """Check the header, which may also have `others`, and return what gives a row's link as arguments of `Device`."""
+def links_in(
+    table: Table, others: Sequence[str] = (), needs_both: bool = True, exact: Sequence[str] = ()
+) -> Callable[[int], dict[str, Any]]:
+    """Check the header, which may also have `others`, and return what gives a row's link as arguments of `Device`.
+
+    It may have the `exact` columns too, but nothing is taken for a slip for those: a `country` is no `count`.
+    """
     forms = [form for form in (_PLAIN, _FEDSCALE, _FLASH) if any(map(table.matches, form))]
     if len(forms) > 1:
         raise table.error(None, f"both {forms[0][0]} and {forms[1][0]} give the link's speed. Keep one.")
     form = forms[0] if forms else (*_FEDSCALE, *_PLAIN, *_FLASH)
-    _check_columns(table, known=(*others, *form), optional=(*others[1:], *form))
+    _check_columns(table, known=(*others, *exact, *form), optional=(*others[1:], *form))
     if not forms:
         return lambda row: {}
     spread = np.zeros(len(table))

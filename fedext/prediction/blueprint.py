@@ -98,6 +98,13 @@ class Blueprint:
             ) from None
         return model.eval()
 
+    def step_gflop(self, batch_size: int) -> float:
+        if self.lacks_size:
+            raise SettingError(f"{self.folder} is from a release that did not keep the size of its images.")
+        if not self.recipe.pretrained:
+            self._import_model()
+        return self.recipe.step_gflop(batch_size)
+
     def check_base(self) -> None:
         """On other frozen weights, adapters would give wrong answers and no error."""
         trained_on = _train_config(self.folder).get(keys.FROZEN_DIGEST)

@@ -1,13 +1,16 @@
 """From a run's log to a fleet whose devices behave as its nodes did.
 
-    a task's time = overhead + work * seconds per step
+    a task's time = overhead + bytes / rate + work * seconds per step
 
-The client's `compute-seconds` separates the two terms. The overhead holds the transfers, so it is right for a model
-of the same size. Means are used throughout, since a node's mean time is what sets its share of the updates.
+The client's `compute-seconds` gives the last term, and a warm node's timing of its transfers the rates. Without that,
+the overhead holds the transfers, and is right only for a model of the same size. Means are used throughout, since a
+node's mean time is what sets its share of the updates.
 """
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,8 @@ from fedext.runtime.work import WorkMeter
 _FEW_TASKS = 5
 _LEAST_SECONDS = 1e-6
 _WORK_RANGE_FOR_A_LINE = 2  # the largest task over the smallest
+_SMALL_BYTES = 100_000
+_RATES = {"download": "down_mbps", "upload": "up_mbps"}
 
 
 class MeasuredFleet(NamedTuple):
@@ -33,6 +38,7 @@ class MeasuredFleet(NamedTuple):
                 "Tasks": f"{row['tasks']:,}",
                 "Step": f"{format_seconds(row['seconds_per_step'])} ±{row['compute_sd']:.0%}",
                 "Overhead": f"{format_seconds(row['overhead_seconds'])} ±{row['overhead_sd']:.0%}",
+                **_link_in(row),
                 "Tasks lost": f"{row['dropout']:.0%}",
                 "Offline": f"{row['offline_seconds'] / (row['online_seconds'] + row['offline_seconds']):.0%}",
             }
@@ -40,40 +46,99 @@ class MeasuredFleet(NamedTuple):
         ]
 
 
+def _link_in(row: Mapping[str, Any]) -> dict[str, str]:
+    if "startup_seconds" not in row:
+        return {}
+    rates = ", ".join(f"{float(f'{row[name]:.3g}'):g}" if row[name] < math.inf else "-" for name in _RATES.values())
+    return {"Mbit/s down, up": rates, "Start-up": format_seconds(row["startup_seconds"])}
+
+
 def measure_fleet(folder: Path) -> MeasuredFleet:
     run = read_history(folder)
     if not run.finished:
         raise SettingError(f"No node has finished a task in {folder}, so there is nothing to measure yet.")
     meter, nodes = WorkMeter(run.config), run.nodes_in_order()
-    rows = [_row(run, node, meter) for node in nodes if node in run.finished]
+    tasks = {node: run.finished[node] for node in nodes if node in run.finished}
+    warm = {node: own for node, own in tasks.items() if any(task.timed for task in own)}
+    rows = [_row(run, node, meter, node in warm, with_link=bool(warm)) for node in tasks]
+    samples = {node: [_samples(own, way) for way in _RATES] for node, own in tasks.items()}
     doubts = {
-        "Left out, as they finished no task": [node for node in nodes if node not in run.finished],
-        f"Rough, from under {_FEW_TASKS} tasks": [
-            node for node in nodes if 0 < len(run.finished.get(node, ())) < _FEW_TASKS
-        ],
+        "Left out, as they finished no task": [node for node in nodes if node not in tasks],
+        f"Rough, from under {_FEW_TASKS} tasks": [node for node in tasks if len(tasks[node]) < _FEW_TASKS],
         "No compute-seconds reported, so overhead may count as steps": [
-            node for node in nodes if any(task.compute_seconds is None for task in run.finished.get(node, ()))
+            node for node in tasks if any(task.compute_seconds is None for task in tasks[node])
+        ],
+        "Only first tasks, so loading the app counts as overhead": [
+            node for node in warm if all(task.is_cold for task in warm[node])
+        ],
+        "Transfers were not timed, so the overhead includes them, and holds only for a model of this size": [
+            node for node in tasks if not all(samples[node])
+        ],
+        f"Rates are rough, from messages under {_SMALL_BYTES // 1000} kB, so measure again for a much larger model": [
+            node for node in warm if any(map(_is_small, filter(None, samples[node])))
         ],
     }
-    remarks = [f"{doubt}: {', '.join(map(run.name_of, some))}." for doubt, some in doubts.items() if some]
+    remarks = [
+        f"{doubt}: {'all nodes' if len(some) == len(nodes) > 1 else ', '.join(map(run.name_of, some))}."
+        for doubt, some in doubts.items()
+        if some
+    ]
     return MeasuredFleet(rows, remarks)
 
 
-def _row(run: History, node: int, meter: WorkMeter) -> dict[str, Any]:
-    tasks, config = run.finished[node], run.config
+def _row(run: History, node: int, meter: WorkMeter, is_warm: bool, with_link: bool) -> dict[str, Any]:
+    """A warm node loads the app for its first task, and may do so again after an absence. Those tasks are set apart."""
+    everything, config = run.finished[node], run.config
+    tasks = [task for task in everything if not (is_warm and task.is_cold)] or everything
     work, compute = [_work(task, meter, config) for task in tasks], [task.computing for task in tasks]
     fixed, per_step = _fit(work, compute)
     residues = [seconds - fixed for seconds in compute]
-    overheads = [task.seconds - residue for task, residue in zip(tasks, residues, strict=True)]
-    row = {"name": as_text(run.name_of(node)), "tasks": len(tasks), "seconds_per_step": per_step}
+    beyond = [task.seconds - residue for task, residue in zip(tasks, residues, strict=True)]
+    paces = _paces(tasks, statistics.fmean(beyond))
+    overheads = [seconds - _transfers(task, paces) for task, seconds in zip(tasks, beyond, strict=True)]
+    overhead = max(statistics.fmean(overheads), 0.0)
+    row = {"name": as_text(run.name_of(node)), "tasks": len(everything), "seconds_per_step": per_step}
     if keys.BATCH_SIZE in config:
         row["batch_size"] = config[keys.BATCH_SIZE]
-    return row | {
+    row |= {
         "compute_sd": _relative_sd([r / w for r, w in zip(residues, work, strict=True)], weights=work),
-        "overhead_seconds": statistics.fmean(overheads),
+        "overhead_seconds": overhead,
         "overhead_sd": _relative_sd(overheads),
-        **_reliability(run, node),
     }
+    if with_link:
+        first = everything[0]
+        usual = overhead + _transfers(first, paces) + _work(first, meter, config) * per_step
+        row |= {name: 8 / paces[way] / 1e6 if paces[way] else math.inf for way, name in _RATES.items()}
+        row["startup_seconds"] = 0.0 if tasks is everything else max(first.seconds - usual, 0.0)
+    return row | _reliability(run, node)
+
+
+def _paces(tasks: Sequence[Finished], beyond_steps: float) -> dict[str, float]:
+    """Return the seconds for a byte, each way. Noisy timings may not claim more than a task took beyond its steps."""
+    paces = {way: _pace(_samples(tasks, way)) for way in _RATES}
+    claimed = statistics.fmean(_transfers(task, paces) for task in tasks)
+    share = beyond_steps / claimed if claimed > beyond_steps > 0 else float(beyond_steps > 0)
+    return {way: share * pace for way, pace in paces.items()}
+
+
+def _samples(tasks: Sequence[Finished], way: str) -> list[tuple[float, float]]:
+    """A node gives 0 bytes for a message too small to time, and repeats an upload's timing until it has a new one."""
+    timed = [task.timed[way] for task in tasks if way in task.timed and task.timed[way][0]]
+    return [sample for sample, _ in groupby(timed)] if way == "upload" else timed
+
+
+def _pace(samples: Sequence[tuple[float, float]]) -> float:
+    if _is_small(samples):  # one lost packet would pass for a slow link. What it cost stays in the overhead
+        return statistics.median([seconds / size for size, seconds in samples] or [0.0])
+    return sum(seconds for _, seconds in samples) / sum(size for size, _ in samples)
+
+
+def _is_small(samples: Sequence[tuple[float, float]]) -> bool:
+    return all(size < _SMALL_BYTES for size, _ in samples)
+
+
+def _transfers(task: Finished, paces: Mapping[str, float]) -> float:
+    return sum(task.sizes[way] * pace for way, pace in paces.items())
 
 
 def _work(task: Finished, meter: WorkMeter, config: Mapping[str, Any]) -> float:

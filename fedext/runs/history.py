@@ -55,13 +55,20 @@ class Noted(NamedTuple):
 
 
 class Finished(NamedTuple):
-    """A task that its node answered, in time or not."""
+    """A task that its node answered, in time or not.
+
+    `sizes` has the bytes of its request and its reply, and `timed` the bytes and seconds of a download and an upload,
+    as far as a warm node gave them. `is_cold` marks the first since the node joined, or the run began or resumed.
+    """
 
     seconds: float
     compute_seconds: float | None
     steps: float | None
     examples: float | None
     costs: Mapping[str, float]
+    sizes: Mapping[str, int]
+    timed: Mapping[str, tuple[float, float]]
+    is_cold: bool
 
     @property
     def computing(self) -> float:
@@ -232,6 +239,7 @@ class _Reader:
         self._open: set[int] = set()
         self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
         self._training = TrainingScores()
+        self._warm: set[int] = set()
 
     def read(self, event: Mapping[str, Any]) -> None:
         history, time = self._history, event["time"]
@@ -277,7 +285,10 @@ class _Reader:
             case "federated_evaluate":
                 history.federated, history.by_node = event["metrics"] or {}, event["by_node"]
                 self._extend(history.client_scores, event)
+            case "resume":
+                self._warm.clear()
             case "leave":
+                self._warm.discard(event["node"])
                 history.gone_since[event["node"]] = time
             case "join":
                 history.names |= {event["node"]: event["name"]} if "name" in event else {}
@@ -304,7 +315,14 @@ class _Reader:
             costs = sent.get("costs", {})
             if "extra_examples" in event:
                 costs = costs | {keys.EXTRA_EXAMPLES: event["extra_examples"] + costs.get(keys.EXTRA_EXAMPLES, 0)}
-            task = Finished(seconds, compute, steps or sent["steps"], examples, costs)
+            sizes = {"download": sent["bytes"], "upload": event["bytes"]}
+            timed = {
+                way: (event[f"{way}_bytes"], event.get(f"{way}_seconds", 0)) for way in sizes if f"{way}_bytes" in event
+            }
+            task = Finished(
+                seconds, compute, steps or sent["steps"], examples, costs, sizes, timed, node not in self._warm
+            )
+            self._warm.add(node)
             history.finished.setdefault(node, []).append(task)
             if not sent.get("note", {}).get("probe"):
                 history.failing.pop(node, None)

@@ -1,5 +1,6 @@
 """What the loop needs beyond Flower's Grid: the time, and a wait for whatever happens next."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
@@ -7,6 +8,8 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from flwr.app import Message
 
 RESTARTED = "the node went offline or restarted"
+AWAY = "the node plays a device that is offline for {:.3f} s"  # a mod cannot cut its node's link, so it says this
+_AWAY = re.compile(r"the node plays a device that is offline for (\d+\.\d+|inf) s")
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,3 +85,8 @@ class ClockedGrid(Protocol):
 def is_real(clock: ClockedGrid) -> bool:
     """Say whether time passes by itself, rather than from event to event."""
     return clock.seed is None
+
+
+def seconds_away(error_reply: Message) -> float:
+    """Return how long a reply's node wants to count as offline."""
+    return float(said[1]) if (said := _AWAY.search(error_reply.error.reason or "")) else 0.0

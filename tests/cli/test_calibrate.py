@@ -53,7 +53,9 @@ def test_a_stock_client_is_measured_as_the_virtual_clock_counts_it(tmp_path, cap
     play(FedBuff(1), [0.5, 1000], app, config=config, max_seconds=40, out=tmp_path)
     assert main(["calibrate", str(tmp_path)]) == 0
     assert [device.seconds_per_step for device in Fleet.from_csv(tmp_path / "fleet.csv")] == [0.5]
-    assert "Left out, as they finished no task: 1." in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "Left out, as they finished no task: 1." in shown
+    assert "the overhead includes them" in shown
     assert main(["calibrate", str(tmp_path)]) == 2
     assert "exists already" in capsys.readouterr().err
 
@@ -121,3 +123,55 @@ def test_a_warm_nodes_transfers_reach_the_log_and_no_metric(tmp_path):
     assert (dict(run.result.train_metrics_clientapp[2]), dict(run.result.evaluate_metrics_clientapp[2])) == (
         *({"loss": 1}, {"loss": 2}),
     )
+
+
+LINKED = Fleet([Device(0.1, 8, 2, latency=0.2, startup_seconds=7), Device(0.5, 40, 4, latency=0.1, startup_seconds=3)])
+
+
+def on_warm_nodes(strategy, fleet, size, out=None, error=lambda call: 1):
+    """Its clients time their links as a warm node does. `size` is the model's, in bytes."""
+
+    def train(call):
+        device, steps = fleet[call.node], call.config["local-steps"]
+        link = {"download_bytes": size, "download_seconds": error(call) * 8 * size / device.down_mbps / 1e6}
+        if call.task:
+            link |= {"upload_bytes": size, "upload_seconds": 8 * size / device.up_mbps / 1e6}
+        return call.reply(local_steps=steps, compute_seconds=1, **link)
+
+    return play(strategy, fleet, client(train), [0] * (size // 8), {"local-steps": 10}, num_rounds=16, out=out)
+
+
+def measured(folder):
+    assert main(["calibrate", str(folder)]) == 0
+    return Fleet.from_csv(folder / "fleet.csv")
+
+
+def test_links_and_the_first_task_are_set_apart_so_another_size_is_predicted(tmp_path, capsys):
+    on_warm_nodes(FedBuff(), LINKED, 200_000, tmp_path)
+    fleet = measured(tmp_path)
+    for name in ("seconds_per_step", "down_mbps", "up_mbps", "latency", "startup_seconds"):
+        assert [getattr(one, name) for one in fleet] == pytest.approx([getattr(one, name) for one in LINKED], rel=1e-4)
+    assert "Transfers were not timed" not in capsys.readouterr().out
+    # Transfers now take 5 s and 2.2 s, so tasks take 6.4 s and 7.4 s. The first round waits for 7 s + 6.4 s.
+    assert on_warm_nodes(FedOpt(), fleet, 1_000_000).result.seconds == pytest.approx(13.4 + 15 * 7.4, rel=1e-4)
+
+
+def test_a_lost_packet_does_not_make_a_small_models_link_slow(tmp_path, capsys):
+    on_warm_nodes(FedOpt(), LINKED, 800, tmp_path, error=lambda call: 300 if call.task == 4 else 1)
+    assert [device.down_mbps for device in measured(tmp_path)] == [8, 40]
+    assert "Rates are rough" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("error", [0, 50])
+def test_wrong_timings_of_a_link_leave_a_tasks_time_right(tmp_path, error):
+    real = on_warm_nodes(FedOpt(), LINKED, 200_000, tmp_path, error=lambda call: error)
+    predicted = play(FedOpt(), measured(tmp_path), None, [0] * 25_000, {"local-steps": 10}, num_rounds=16)
+    assert predicted.result.seconds == pytest.approx(real.result.seconds, rel=1e-4)
+
+
+def test_messages_too_small_to_time_leave_the_transfers_in_the_overhead(tmp_path, capsys):
+    app = client(lambda call: call.reply(compute_seconds=1, download_bytes=0, download_seconds=0))
+    play(FedBuff(1), Fleet([Device(1, 0.001, startup_seconds=5)]), app, [0] * 125, num_rounds=5, out=tmp_path)
+    (device,) = measured(tmp_path)
+    assert (device.down_mbps, 2 * device.latency, device.startup_seconds) == (math.inf, 8, 5)
+    assert "the overhead includes them" in capsys.readouterr().out

@@ -3,7 +3,9 @@ import math
 import pytest
 
 from fedext import Fleet
+from fedext.fleet import Device, Slowdown
 from fedext.strategies import FedAsync
+from fedext.timing import simulate_timing
 from tests.helpers import play
 
 PLAIN = "seconds_per_step,down_mbps,up_mbps\n0.5,8,2\n1.25,100,12.5\n"
@@ -49,6 +51,12 @@ def test_links_are_optional(tmp_path):
         ("seconds_per_step\n1\n\nfast\n", "line 4: seconds_per_step is 'fast'"),
         ("name,seconds_per_step\npi,1\nTotal:,1\n", "line 3: this looks like a total"),
         ("seconds_per_step\nnan\n", "line 2"),
+        ("seconds_per_tsak\n1\n", "Did you mean 'seconds_per_tsak'"),
+        ("seconds_per_task\n1\n0\n", "line 3: seconds_per_task must be a number above 0"),
+        ("seconds_per_task,count\n1,2\n1,2.5\n", "line 3: count must be a whole number"),
+        ("seconds_per_task,count\n1,-2\n", "line 2: count must be a finite number of at least 0"),
+        ("seconds_per_task,count\n1,0\n", "Every count"),
+        ("seconds_per_task,count\n1,1e300\n", "over 10,000,000 devices"),
         ("seconds_per_step\n-1\n", "line 2: seconds_per_step must be a number above 0"),
         ("seconds_per_step,up_mbps\n0,5,2\n", "more values than columns"),
         ("seconds_per_step,up_mpbs\n1,2\n", "'up_mpbs' meant to be up_mbps"),
@@ -122,3 +130,37 @@ def test_a_run_that_began_with_the_outages_of_seed_0_goes_on_with_them(tmp_path)
 
     run(0, 10, "begun")
     assert run(1, 30, "begun") == run(0, 30, "unbroken") != run(1, 30, "new")
+
+
+def fleet_of(tmp_path, text, **options):
+    (tmp_path / "devices.csv").write_text(text)
+    return Fleet.from_csv(tmp_path / "devices.csv", **options)
+
+
+@pytest.mark.parametrize("size", [None, 3, 9])
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("name,seconds_per_step,online_seconds,offline_seconds", ["pi,2,60,5", "spare,9,1,0", "jetson,1,60,0"]),
+        ("compute_ms_per_sample", ["10", "20", "30"]),
+    ],
+)
+def test_a_count_gives_the_devices_that_repeated_rows_do(tmp_path, header, rows, size):
+    counted = "\n".join([f"{header},Count", *(f"{row},{count}" for row, count in zip(rows, [3, 0, 2], strict=True))])
+    repeated = "\n".join([header, *[rows[0]] * 3, *[rows[2]] * 2])
+    first, second = (fleet_of(tmp_path, text, size=size, seed=4).devices for text in (counted, repeated))
+    assert (first, len(first)) == (second, size or 5)
+
+
+def test_a_task_may_take_its_seconds_whatever_its_steps(tmp_path):
+    fleet = fleet_of(tmp_path, "seconds_per_task,overhead_seconds,startup_seconds\n3,1,10\n")
+    for steps in (1, 50):
+        run = play(FedAsync(), fleet, config={"local-steps": steps}, num_rounds=2)
+        timed = simulate_timing(FedAsync(), 8, fleet, train_config={"local-steps": steps}, num_rounds=2)
+        assert run.of("arrival", "time") == timed.times[1:] == [14, 18]
+    assert play(FedAsync(), fleet.replace(slowdowns=[Slowdown(2)]), num_rounds=1).result.seconds == 10 + 1 + 2 * 3
+
+
+def test_columns_that_were_ignored_beside_the_steps_still_are(tmp_path):
+    text = "seconds_per_step,seconds_per_task,country,standup_seconds\n0.5,10,NZ,1\n"
+    assert fleet_of(tmp_path, text).devices == (Device(0.5),)

@@ -1,5 +1,7 @@
 """Latency injection, on a stand-in for the time module in which work takes exactly as long as a test says."""
 
+import math
+
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
@@ -8,12 +10,12 @@ from flwr.clientapp import ClientApp
 
 from fedext import Fleet, VirtualGrid
 from fedext.clients import LatencyClient, LatencyMod, latency
-from fedext.fleet import Device, Slowdown
+from fedext.fleet import Availability, Device, Slowdown
 from fedext.strategies import FedAsync
 from fedext.wire import legacy
 from fedext.wire.flower import server_identity
 from tests.fake_grid import ThreadGrid
-from tests.helpers import client, play, record
+from tests.helpers import assert_lawful, client, play, record
 
 MODEL = record({"w": np.zeros(125_000)})  # 8 Mbit
 
@@ -132,3 +134,39 @@ def test_under_a_virtual_clock_nothing_sleeps(make_app, clock):
 def test_a_node_outside_the_fleet_is_named(make_app):
     with pytest.raises(ValueError, match="1 devices, but this node's partition-id is 1"):
         send(make_app(Fleet.equal(1)), {})
+
+
+def outcome(app, config, context=None):
+    try:
+        reply = send(app, {"local-steps": 20} | config, context)
+    except ConnectionError as error:
+        return str(error)
+    return reply.error.reason if reply.has_error() else "done"
+
+
+@pytest.mark.parametrize(
+    ("sent_at", "took", "said"),
+    [(0, 0, "for 2.500 s"), (5, 15, "done"), (30, 10, "for 12.500 s"), (110, 0, "for 7.500 s"), (145, 15, "done")],
+)
+def test_a_task_fails_once_its_device_is_offline(make_app, clock, sent_at, took, said):
+    """A task takes 15 of the fleet's seconds, each of which is half a real one."""
+    app = make_app(FLEET.replace(availability=Availability([(5, 40)], period=60)), scale=0.5)
+    assert said in outcome(app, {"run-seconds": sent_at / 2})
+    assert clock.now == took / 2
+
+
+def test_under_flowers_strategies_a_node_counts_from_its_first_task(clock):
+    fleet = FLEET.replace(availability=Availability([(0, 30)]), startup_seconds=2)
+    app, context = client(mods=[LatencyMod(fleet)]), Context(1, 0, {"partition-id": 1}, RecordDict(), {})
+    assert [(outcome(app, {}, context)[-9:], clock.now) for _ in range(2)] == [("done", 17), ("for inf s", 30)]
+
+
+@pytest.mark.usefixtures("assemble_at_once")
+def test_our_strategies_count_a_node_as_gone_until_its_device_is_back():
+    fleet = Fleet([Device(1e-6, availability=Availability(windows)) for windows in ([], [(1.5, math.inf)])])
+    events = []
+    grid, config = ThreadGrid(client(mods=[LatencyMod(fleet)]), [100, 201]), ConfigRecord({"local-steps": 1})
+    FedAsync().start(grid, MODEL, 2, train_config=config, on_event=events.append)
+    assert_lawful(events)
+    assert [event["kind"] for event in events if event.get("node") == 100] == ["dispatch", "leave", "failure"]
+    assert [event["node"] for event in events if event["kind"] == "arrival"] == [201, 201]

@@ -140,6 +140,10 @@ class Spec:
         in_digest=False, deployed=False)
     availability: Path | None = _trace("a [trace](fleets.md) of when devices are online")
     bandwidth: Path | None = _trace("a [table of link speeds](fleets.md)")
+    step_time: str = _fleet(
+        name_among(("given", "counted")), "HOW", "`given` by the fleet for any model, or scaled to the model's "
+        "[`counted` operations](fleets.md#steps-that-follow-the-model)", default="given", with_app=False,
+        deployed=False)
     clients: int | None = _fleet(
         whole(1, MAX_DEVICES), "N", "how many there are, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
     concurrency: int | None = _fleet(

@@ -61,6 +61,10 @@ class DataTrial(Trial):
             _refuse_unheeded_epochs(candidate, self.strategy(candidate, None))
         pick_device(spec.device)
 
+        if spec.step_time == "counted":
+            batch_size = spec.batch_size or self._defaults.batch_size
+            self.fleet = self.fleet.with_step_cost(Recipe.of(spec, data).step_gflop(batch_size), batch_size)
+
         self._train, self._test = shares or share_out(data, str(spec.partition), len(fleet), seed)
         recipes = {repr(recipe): recipe for recipe in map(self.recipe, everyone)}
         clients = list(map(self._client, recipes.values()))

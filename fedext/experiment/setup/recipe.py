@@ -10,6 +10,7 @@ from flwr.clientapp import ClientApp
 from torch.utils.data import Dataset
 
 from fedext.clients.factories import reusing
+from fedext.clients.operations import count_gflop
 from fedext.clients.torch_client import NodeData, TorchClient
 from fedext.core.errors import FedextError, SettingError
 from fedext.experiment.options.names import OPTIMIZERS, is_pretrained, optimizer_of
@@ -64,6 +65,12 @@ class Recipe:
             return self.pretrained
         kind = torch.long if self.training.get("takes_tokens") else torch.float32
         return model_builder(self.model, self.input_shape, self.classes, kind)
+
+    def step_gflop(self, batch_size: int) -> float:
+        """Count a step on blank inputs, which a run's folder is enough to make. A text has its full length."""
+        kind = torch.long if self.training.get("takes_tokens") else torch.float32
+        with torch.random.fork_rng(devices=[]):
+            return count_gflop(self.model_builder()(), torch.zeros(batch_size, *self.input_shape, dtype=kind))
 
     def client_app(
         self, train: NodeData, test: NodeData, device: str, stack: bool | None = None, reuses_model: bool = False

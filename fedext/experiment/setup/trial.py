@@ -143,7 +143,8 @@ class Trial(ABC):
     def describe_devices(self) -> dict[str, Any]:
         traces = {name: path.name for name in ("availability", "bandwidth") if (path := getattr(self.spec, name))}
         compression = {"compression": self.compression} if self.compression else {}
-        return {"fleet": self.spec.fleet, **traces, "clients": len(self.fleet), **compression}
+        counted = {"step-time": "counted"} if self.spec.step_time == "counted" else {}
+        return {"fleet": self.spec.fleet, **traces, **counted, "clients": len(self.fleet), **compression}
 
     def _cadence(self, rounds: int | None, seconds: float | None) -> dict[str, Any]:
         every, gap, most = self.spec.evaluate_every, 0.0, self.spec.evaluations or self.usual_evaluations

@@ -29,6 +29,11 @@ class Roster(Resumable):
         self._patience = patience
         self._answered_at = time.monotonic()
         self._is_cut_off = False
+        self._away_until: dict[int, float] = {}
+
+    def excuse(self, node: int, seconds: float) -> None:
+        """Count a node as gone for this long, whatever the Grid says."""
+        self._away_until[node] = time.monotonic() + seconds
 
     def assemble(self, expected: Collection[int] = ()) -> dict[int, str]:
         """Nodes that start together connect one by one: wait until they stop coming, and for the `expected` ones."""
@@ -55,7 +60,8 @@ class Roster(Resumable):
             if self._is_cut_off:
                 flower.log.warning("The SuperLink answers again.")
             self._answered_at, self._is_cut_off = time.monotonic(), False
-            return {node: session for node, (session, _) in nodes.items()}
+            away = {node for node, until in self._away_until.items() if until > self._answered_at}
+            return {node: session for node, (session, _) in nodes.items() if node not in away}
         if self._courier.outage and not self._is_cut_off:
             self._is_cut_off = True
             flower.log.warning("The SuperLink does not answer (%s). The run waits for it.", self._courier.outage)

@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 from fedext.core import keys
 from fedext.core.stored import Resumable
 from fedext.runtime import orders
-from fedext.runtime.clock import RESTARTED, GridEvent, Joined, Left, Replied
+from fedext.runtime.clock import RESTARTED, GridEvent, Joined, Left, Replied, seconds_away
 from fedext.runtime.realtime.courier import Courier
 from fedext.runtime.realtime.roster import Roster
 from fedext.wire import flower, records
@@ -166,6 +166,8 @@ class WallClock(Resumable):
         message_id, message = self._queues[node][0]
         if self._queued[message_id][1] == math.inf:
             self._queued[message_id] = (self._queued[message_id][0], self.now)
+        for config in records.config_records(message.content).values():
+            config[keys.RUN_SECONDS] = self.now
         # Made anew, for a TTL that starts now and, after a resume, for the id of the new Flower run.
         kind, group, ttl = message.metadata.message_type, message.metadata.group_id, self._ttl or message.metadata.ttl
         errand = _Errand(Message(message.content, node, kind, ttl=ttl, group_id=group), self.now + ttl)
@@ -191,6 +193,7 @@ class WallClock(Resumable):
         is_last_chance, is_pull = errand.is_orphaned, errand.grid_id is not None
         if (reply := courier.ask()) is not None:
             if reply.has_error():  # its node may be gone, and must not be given another task first
+                self._roster.excuse(node, seconds_away(reply))
                 self._poll_nodes()
                 if reply.error.code == flower.NODE_UNAVAILABLE and reply.metadata.src_node_id != node:
                     self._strike_off(node)  # the SuperLink says so itself
