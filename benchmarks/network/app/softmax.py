@@ -1,4 +1,4 @@
-"""Softmax regression in NumPy: a SuperNode starts a process for each task, and PyTorch takes long to import."""
+"""Softmax regression in NumPy: all nodes share one machine, so they must sleep and not compute."""
 
 import json
 import secrets
@@ -19,20 +19,22 @@ from fedext.runtime.settings import EvaluateFn
 from fedext.strategies import EventStrategy, FedBuff, FedCompass, FedOpt
 from fedext.wire import records
 
-SECONDS_PER_STEP = [0.25, 0.25, 0.25, 2.5]
+SECONDS_PER_STEP = [0.05, 0.05, 0.05, 0.5]
 BATCH_SIZE = 16
 STRATEGIES: dict[str, Callable[..., EventStrategy[Any]]] = {
     "fedavg": FedOpt,
-    "fedbuff": partial(FedBuff, server_lr=1.0),
-    "compass": partial(FedCompass, step_ratio=5),
+    "over-selection": partial(FedOpt, concurrency=3, over_selection=1 / 3),
+    "fedbuff": FedBuff,
+    "compass": FedCompass,
 }
 
 client_app = ClientApp(mods=[LatencyMod(Fleet.scripted(SECONDS_PER_STEP))])
 server_app = ServerApp()
 
 
-def first_model() -> ArrayRecord:
-    return ArrayRecord([np.zeros((65, 10), np.float32)])
+def first_model(ballast: int = 0) -> ArrayRecord:
+    """`ballast` is a number of bytes that only travel."""
+    return ArrayRecord([np.zeros((65, 10), np.float32), np.zeros(max(1, ballast // 4), np.float32)])
 
 
 def train_config(lr: float, steps: int) -> ConfigRecord:
@@ -53,7 +55,7 @@ def accuracy_on(path: Path) -> EvaluateFn:
 def train(message: Message, context: Context) -> Message:
     started, config = time.perf_counter(), records.config_of(message.content)
     data = dict(np.load(str(context.node_config["data"])))
-    (w,) = records.array_records(message.content)["arrays"].to_numpy_ndarrays()
+    w, ballast = records.array_records(message.content)["arrays"].to_numpy_ndarrays()
     for batch in np.random.randint(len(data["y"]), size=(config["local-steps"], BATCH_SIZE)):
         scores = data["x"][batch] @ w
         errors = np.exp(scores - scores.max(1, keepdims=True))
@@ -66,7 +68,9 @@ def train(message: Message, context: Context) -> Message:
             print(serial, file=file)
     metrics = {"num-examples": len(data["y"]), "local-steps": config["local-steps"], "serial": serial}
     metrics["compute-seconds"] = time.perf_counter() - started
-    return Message(RecordDict({"arrays": ArrayRecord([w]), "metrics": MetricRecord(metrics)}), reply_to=message)
+    return Message(
+        RecordDict({"arrays": ArrayRecord([w, ballast]), "metrics": MetricRecord(metrics)}), reply_to=message
+    )
 
 
 @server_app.main()
@@ -81,7 +85,7 @@ def main(grid: Grid, context: Context) -> None:
 
     STRATEGIES[plan["strategy"]](train_metrics_aggr_fn=note_applied).start(
         grid,
-        first_model(),
+        first_model(plan["ballast"]),
         None,
         train_config=train_config(plan["lr"], plan["steps"]),
         evaluate_fn=accuracy_on(Path(plan["test"])),
