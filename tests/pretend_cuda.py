@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 GPU = torch.device("cuda", 0)
+_PROPERTIES = SimpleNamespace(name="Pretend GPU", total_memory=2**30, major=8, minor=0)
 _MAY_MIX = {"copy_", "_has_compatible_shallow_copy_type", "__set__", "module_load", "view_as", "expand_as"}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _TF32_DROPS = 13  # of a float32's 23 bits
@@ -125,7 +126,7 @@ def pretend_cuda():
             torch.cuda,
             is_available=lambda: True,
             device_count=lambda: 1,
-            get_device_properties=lambda _: SimpleNamespace(name="Pretend GPU", total_memory=2**30),
+            get_device_properties=lambda _=None: _PROPERTIES,
         ),
         patch("torch.accelerator.current_accelerator", lambda **_: None),  # Adam asks it for a stream
         patch("torch.backends.cudnn.is_acceptable", lambda _: False),  # a recurrent layer would hand it its weights

@@ -69,12 +69,16 @@ def reusing(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
     A task loads all of its state dict. A model with arrays beside that might change them, so it is not reused.
     """
     modes: dict[nn.Module, bool] = {}
+    trainable: list[nn.Parameter] = []
 
     def again() -> nn.Module:
         if not modes:
             if not _has_constants(model := _built(build)):
                 modes.update({module: module.training for module in model.modules()})
+                trainable.extend(p for p in model.parameters() if p.requires_grad)
             return model
+        for parameter in trainable:  # the last task may have frozen some
+            parameter.requires_grad_()
         for module, is_training in modes.items():
             module.training = is_training
         (model := next(iter(modes))).zero_grad()

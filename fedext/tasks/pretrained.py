@@ -79,6 +79,8 @@ class Pretrained:
         else:
             kind = "MaskedLM" if hub.fills_masks(config) else "CausalLM"
         options = {"use_safetensors": True, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        if hasattr(hub.library().PreTrainedModel, "use_kernels"):  # on a GPU it would fetch code from the Hub to run
+            options["use_kernels"] = False
         model, report = hub.load(f"AutoModelFor{kind}", self.model, config=config, **options)
         resized = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
         heads, inner = set(), f"{model.base_model_prefix}."

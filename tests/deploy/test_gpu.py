@@ -14,36 +14,43 @@ from fedext.deploy import client_app
 from fedext.deploy.brief import CONFIG_KEY, Brief
 from fedext.deploy.bundles import create
 from fedext.deploy.node import checkup
+from fedext.deploy.node.data import load_node_data
 from fedext.deploy.processes import free_port
 from fedext.wire.flower import server_identity
-from tests.helpers import arrays_of, record
+from tests.helpers import arrays_of
 
 NEEDS = {"the server is away": None, "its own app": {}, "an experiment": {"task": ""}}
+BRIEF = Brief("digits", "iid", 2, 0, "mlp", [1, 8, 8], 10, {"momentum": 0.5, "clip_norm": 1.0})
 TASK = {"lr": 0.1, "local-steps": 2, "proximal-mu": 0.1, "measure-start": 1}
 TASK |= {"personal-lambda": 1.0, "personal-lr-scale": 1.0, "fisher-examples": 2, "evaluate-personal": 1}
 
 
-def two_tasks_and_an_evaluation(device, folder):
-    brief = Brief("digits", "iid", 2, 0, "mlp", [1, 8, 8], 10, {"momentum": 0.5, "clip_norm": 1.0})
+def tasks_in_a_row(app, device, folder):
+    """The first freezes a layer, and the second must train it again."""
     node = {"partition-id": 0, "data": "partition", "device": device, "state-dir": str(folder)}
-    context, config = Context(1, 0, node, RecordDict(), {}), TASK | {CONFIG_KEY: brief.to_json()}
-    arrays, replies = brief.recipe().client_app([], [], "cpu").initial_arrays(), []
-    for seed, kind in enumerate(["train", "train", "evaluate"]):
+    context, replies = Context(1, 0, node, RecordDict(), {}), []
+    client = BRIEF.recipe().client_app([], [], "cpu")
+    frozen = {"frozen-arrays": list(client.initial_arrays())[:2]}
+    for seed, (kind, more) in enumerate([("train", frozen), ("train", {}), ("evaluate", {})]):
         torch.manual_seed(seed)
+        config = ConfigRecord(TASK | more | {CONFIG_KEY: BRIEF.to_json()})
         with server_identity():
-            request = Message(RecordDict({"arrays": arrays, "config": ConfigRecord(config)}), 0, kind)
-            replies.append(reply := client_app.app(request, context).content)
-        arrays = record({name: array / 2 for name, array in arrays_of(reply.get("arrays", {})).items()})
+            request = Message(RecordDict({"arrays": client.initial_arrays(seed), "config": config}), 0, kind)
+            replies.append(app(request, context).content)
     return replies
 
 
-def test_the_deployed_client_does_on_a_gpu_what_it_does_on_the_cpu(gpu, tmp_path):
+def test_the_deployed_client_does_on_a_gpu_what_a_new_client_for_each_task_does_on_the_cpu(gpu, tmp_path):
+    def anew(message, context):
+        train, test = load_node_data(BRIEF, context.node_config)
+        return BRIEF.recipe().client_app([train], [test], "cpu")(message, context)
+
     def note(module, inputs):
         places.add(inputs[0].device.type)
 
-    expected, places = two_tasks_and_an_evaluation("cpu", tmp_path / "cpu"), set()
+    expected, places = tasks_in_a_row(anew, "cpu", tmp_path), set()
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
-        replies = two_tasks_and_an_evaluation("auto", tmp_path / "gpu")
+        replies = tasks_in_a_row(client_app.app, "auto", tmp_path)
     assert places == {"cuda"}
     for reply, other in zip(replies, expected, strict=True):
         untimed = {key: value for key, value in other["metrics"].items() if not key.endswith("seconds")}
