@@ -66,9 +66,6 @@ RUN_KEY = "run-key"
 MESSAGE_NUMBER = "message-number"
 RUN_SECONDS = "run-seconds"  # when it was sent
 
-# The record in which a real node says what it trains on, and which fedext it has.
-ABOUT_NODE = "fedext-node"
-
 # What a warm node measured: the download of this request, and the upload of its largest reply so far.
 DOWNLOAD_SECONDS = "download-seconds"
 DOWNLOAD_BYTES = "download-bytes"

@@ -211,6 +211,8 @@ def _read(folder: Path, name: str, own_keys: Mapping[str, type], *other_files: s
             raise SettingError(f"{folder} lacks {file}. Give {whose} folder from 'fedext deploy init', whole.")
     path, kinds = folder / name, {"host": str, "port": int, **own_keys}
     settings = {key: _UNSAID[key] for key in kinds if key in _UNSAID} | read_toml(path, FORMAT_VERSION)
+    if type(settings.get("prometheus")) is int:  # a port alone
+        settings["prometheus"] = str(settings["prometheus"])
     for key in settings.keys() - kinds.keys():
         raise SettingError(f"{path}: {key} is no setting here.{checks.suggestion(key, kinds)}")
     for key, kind in kinds.items():

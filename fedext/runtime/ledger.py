@@ -11,7 +11,7 @@ from fedext.core.errors import RunError, cause_in
 from fedext.core.events import Task
 from fedext.core.stored import Resumable
 from fedext.runtime.progress import Progress
-from fedext.wire import flower, records
+from fedext.wire import about, flower, records
 from fedext.wire.flower import log
 
 Link: TypeAlias = Mapping[str, float]  # what a node measured of its transfers
@@ -19,7 +19,6 @@ Link: TypeAlias = Mapping[str, float]  # what a node measured of its transfers
 MAX_FAILURES_IN_A_ROW = 30
 MAX_OUTAGES_IN_A_ROW = 10_000
 _ROUNDS_OF_GRACE = 3
-_LONGEST_NAME = 80
 
 
 class FailureStreak(Resumable):
@@ -157,12 +156,9 @@ class Ledger(Resumable):
 
     def take_introduction(self, node: int, reply: Message) -> None:
         """Remove from a reply what a real node says of itself, and log that if it is news."""
-        said = flower.entries(reply.content).pop(keys.ABOUT_NODE, None) if reply.has_content() else None
-        if said is not None:
-            facts = {name: cause_in(said.get(name, ""), _LONGEST_NAME) for name in ("device", "fedext")}
-            if facts != self._devices.get(node):
-                self._devices[node] = facts
-                self._progress.log("device", node=node, **facts)
+        if (facts := about.take(reply)) and facts != self._devices.get(node):
+            self._devices[node] = facts
+            self._progress.log("device", node=node, **facts)
 
     def finish(self) -> None:
         """A run too short to reach the limit on failures must not pass for a success either."""

@@ -79,3 +79,37 @@ def test_a_file_in_the_reports_way_is_refused_before_any_training(inputs):
     Path("o/report-figures").write_text("mine")
     assert main(["deploy", "local", "--model", "linear", "--rounds", "1", "--out", "o"]) == 2
     assert [path.name for path in Path("o").iterdir()] == ["report-figures"]
+
+
+def test_the_same_folder_is_resumed_with_its_clients_and_their_personal_models(inputs):
+    command = ["deploy", "local", "--model", "linear", "--strategy", "asypfl", "--out", "o", "--rounds"]
+    assert main([*command, "1", "--clients", "2"]) == 0
+    before = {path: path.read_bytes() for path in Path("o/node-state").glob("*.zip")}
+    assert main([*command, "3"]) == 0
+    history = read_history(Path("o"))
+    assert (history.versions, len(history.spans), history.failures) == (3, 2, 0)
+    assert set(Path("o/node-state").glob("*.zip")) == before.keys()
+    assert [path.read_bytes() == old for path, old in before.items()] == [False, False]
+
+
+def test_a_run_on_real_devices_is_not_taken_over_by_local_ones(inputs, capsys):
+    command = ["deploy", "local", "--model", "linear", "--out", "o", "--rounds"]
+    assert main([*command, "1"]) == 0
+    log = Path("o/events.jsonl")
+    log.write_text(log.read_text().replace('"nodes":', '"names": {"100": "jetson"}, "nodes":', 1))
+    assert main([*command, "2"]) == 2
+    assert "already holds a run" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("options", "on_cpu"), [([], False), (["--device", "cpu"], True)])
+def test_the_nodes_take_a_gpu_unless_told_otherwise(inputs, gpu, capsys, options, on_cpu):
+    assert (
+        main(["deploy", "local", "--clients", "1", "--rounds", "1", "--out", "o", *options]) == 0
+    )
+    assert [device == "cpu" for device, _ in read_history(Path("o")).devices.values()] == [on_cpu]
+    assert "no use of" not in capsys.readouterr().err
+
+
+def test_a_device_that_is_lacking_is_refused_before_anything_starts(inputs, capsys):
+    assert main(["deploy", "local", "--device", "cuda:99", "--out", "o"]) == 2
+    assert ("no CUDA device" in capsys.readouterr().err, Path("o").exists()) == (True, False)

@@ -7,7 +7,8 @@ from flwr.app import ConfigRecord, Context, Message, MessageType, MetricRecord
 
 from fedext.clients.mods import CallNext
 from fedext.clients.torch_client import pick_device
-from fedext.core import keys
+from fedext.core.errors import SettingError
+from fedext.wire import about
 from fedext.wire.flower import entries
 
 
@@ -17,11 +18,18 @@ def introduction_mod(message: Message, context: Context, call_next: CallNext) ->
     A lost reply is thus made up for. The count is hidden from the mods after this one, which may store the state.
     """
     is_task = message.metadata.message_type == MessageType.TRAIN
-    count = entries(context.state).pop(keys.ABOUT_NODE, {"tasks": 0})["tasks"] + is_task
-    reply = call_next(message, context)
-    context.state[keys.ABOUT_NODE] = MetricRecord({"tasks": count})
+    count = entries(context.state).pop(about.RECORD, {"tasks": 0})["tasks"] + is_task
+    try:
+        reply = call_next(message, context)
+    except SettingError as error:  # a device that is set up wrongly would otherwise never be known
+        raise SettingError(f"{error}{about.as_postscript(_facts(context))}") from error
+    context.state[about.RECORD] = MetricRecord({"tasks": count})
     if is_task and count.bit_count() == 1 and reply.has_content():
-        device = pick_device(str(context.node_config.get("device", "auto")))
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        reply.content[keys.ABOUT_NODE] = ConfigRecord({"device": name, "fedext": metadata.version("fedext")})
+        reply.content[about.RECORD] = ConfigRecord({**_facts(context)})
     return reply
+
+
+def _facts(context: Context) -> dict[str, str]:
+    device = pick_device(str(context.node_config.get("device", "auto")))
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"device": name, "fedext": metadata.version("fedext")}

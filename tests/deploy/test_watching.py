@@ -1,0 +1,215 @@
+"""`fedext deploy status` and the Prometheus metrics, on runs that threads have made."""
+
+import json
+import shutil
+import socket
+import tracemalloc
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import torch
+from flwr.app import ConfigRecord, Context, RecordDict
+from prometheus_client.parser import text_string_to_metric_families
+
+from fedext.cli import main
+from fedext.core.errors import SettingError
+from fedext.deploy import client_app
+from fedext.deploy.bundles import ServerBundle, create, prometheus_address
+from fedext.deploy.server.metrics import Metrics, exporting
+from fedext.deploy.server.status import write_note
+from fedext.deploy.server_app import Deployment
+from fedext.experiment.options.spec import Spec
+from fedext.store.folder import read_events
+from fedext.strategies import FedAsync, FedOpt
+from fedext.wire import about
+from tests.fake_grid import ThreadGrid
+from tests.helpers import client, record
+
+pytestmark = pytest.mark.usefixtures("assemble_at_once")
+DATA, MODEL = Path(__file__).parents[1] / "data", record({"w": [0.0]})
+NAMES = {100: "pi-10", 201: "pi-2"}
+
+
+class NamedGrid(ThreadGrid):
+    def get_nodes(self):
+        return [SimpleNamespace(node_id=node, last_activated_at="", name=NAMES[node]) for node in self.nodes]
+
+
+@pytest.fixture
+def bundle(tmp_path):
+    return ServerBundle.read(create(tmp_path / "lab", "127.0.0.1", None, [*NAMES.values(), "spare"])[0])
+
+
+@pytest.fixture
+def status(bundle, capsys):
+    def status(*options, folder=bundle.folder):
+        capsys.readouterr()
+        assert main(["deploy", "status", str(folder), *options]) == 0
+        shown = capsys.readouterr().out
+        return json.loads(shown) if options else shown
+
+    return status
+
+
+def column(status, name):
+    return [node[name] for node in status["nodes"]]
+
+
+def test_before_any_run_the_devices_are_listed_and_nothing_is_written(bundle, status):
+    shown = status("--json")
+    assert (shown["state"], shown["version"], shown["value"]) == ("not started", 0, None)
+    assert (column(shown, "name"), column(shown, "state")) == (["pi-2", "pi-10", "spare"], ["absent"] * 3)
+    assert "3 absent" in status()
+    assert not bundle.state.exists()
+
+
+def test_a_waiting_server_shows_who_has_connected_and_a_moved_bundle_finds_its_run(bundle, status):
+    FedOpt().start(NamedGrid(client(), NAMES), MODEL, 3, out=bundle.folder / "elsewhere")
+    with bundle.claimed():
+        shutil.copy(DATA / "serving-1" / "serving.json", bundle.state)
+        shown = status("--json")
+    assert (shown["state"], shown["version"], shown["prometheus"]) == ("waiting", 3, "http://127.0.0.1:9464/metrics")
+    assert column(shown, "state") == ["connected", "absent", "absent"]
+    assert (status("--json")["state"], status("--json")["prometheus"]) == ("complete", None)
+
+
+def test_each_device_says_what_it_is_even_one_that_cannot_train(bundle, status, tmp_path, device):
+    grid, out = NamedGrid(client_app.app, NAMES), tmp_path / "out"
+    for node, data in zip(NAMES, ["partition", "lost.npz"], strict=True):
+        config = {"partition-id": 0, "data": data, "state-dir": str(tmp_path / str(node)), "device": device}
+        grid.contexts[node] = Context(1, node, config, RecordDict(), {})
+    with bundle.claimed():
+        write_note(bundle, out, None, [])
+        Deployment(Spec(strategies=("fedavg",), clients=2, model="linear", rounds=3)).start(grid, out)
+    shown, events = status("--json"), list(read_events(out))
+    accuracy = [event["metrics"]["accuracy"] for event in events if event["kind"] == "evaluate"][-1]
+    assert [shown[key] for key in ("state", "version", "metric", "value")] == ["complete", 3, "accuracy", accuracy]
+    assert (column(shown, "state"), column(shown, "updates")) == (["failing", "ok", "absent"], [0, 3, 0])
+    name = "cpu" if device == "cpu" else torch.cuda.get_device_name(0)
+    assert column(shown, "device") == [name, name, None]
+    assert column(shown, "fedext") == [metadata.version("fedext")] * 2 + [None]
+    error, *others = column(shown, "last_error")
+    assert ("lost.npz" in error, "[fedext" in error, others) == (True, False, [None, None])
+    assert [event["kind"] for event in events].count("device") == 2
+    assert status("--json", folder=out)["nodes"] == shown["nodes"][:2]
+
+
+def test_an_error_is_remembered_while_the_run_goes_on_and_cannot_steer_the_terminal(bundle, status):
+    def train(call):
+        if call.task == 0:
+            raise type("Odd", (Exception,), {"__repr__": lambda _: "\x1b[2Jout of\x07 memory"})
+        reply = call.reply()
+        reply.content[about.RECORD] = ConfigRecord({"device": "\x1b]0;Orin" + "!" * 500, "fedext": 7})
+        return reply
+
+    def look(event):
+        if (event["kind"], event.get("version")) == ("aggregate", 2):
+            seen.extend([status("--json"), status()])
+
+    seen = []
+    (bundle.folder / "devices" / "pi-10.pub").unlink()
+    FedAsync().start(NamedGrid(client(train), [100]), MODEL, 3, out=bundle.folder / "run", on_event=look)
+    assert (seen[0]["state"], seen[0]["version"]) == ("running", 2)
+    assert column(seen[0], "state") == ["absent", "removed", "absent"]
+    assert "[2Jout of  memory" in seen[1]
+    assert all(line.isprintable() and len(line) < 200 for line in seen[1].split("\n"))
+
+
+def test_a_run_of_the_first_release_has_a_status_with_unknown_devices(status):
+    shown = status("--json", folder=DATA / "format-1" / "checkpoints" / "real")
+    assert (shown["version"], column(shown, "name"), column(shown, "fedext")) == (2, ["100", "201"], [None, None])
+
+
+@pytest.mark.parametrize(
+    ("folder", "advice"), [("lab/devices/spare", "deploy check"), ("lab/devices", "server.toml")]
+)
+def test_another_folder_gets_advice(bundle, tmp_path, capsys, folder, advice):
+    assert main(["deploy", "status", str(tmp_path / folder)]) == 2
+    assert advice in capsys.readouterr().err
+
+
+def scrape(url):
+    families = text_string_to_metric_families(httpx.get(url, trust_env=False).text)
+    return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
+
+
+def test_the_metrics_follow_a_run_and_count_nothing_twice_when_it_is_resumed(tmp_path):
+    def start(rounds):
+        grid = NamedGrid(client(lambda call: 1 / 0 if (call.node, call.task) == (1, 0) else call.w + 1), NAMES)
+        score = lambda version, arrays: {"height": arrays["w"].numpy().item()}  # noqa: E731
+        FedOpt().start(grid, MODEL, rounds, evaluate_fn=score, out=tmp_path, resume=True)
+
+    with exporting(Metrics(tmp_path, lambda: 3), "0", print) as url:
+        assert url.startswith("http://127.0.0.1:")
+        assert scrape(url)["fedext_version",] == 0
+        start(3)
+        assert scrape(url)["fedext_version",] == 3
+        start(5)
+        found = scrape(url)
+    # Five rounds of two tasks, with 8 bytes each way. pi-2 fails the first task of each of its two sessions.
+    expected = {
+        ("fedext_version",): 5,
+        ("fedext_devices",): 3,
+        ("fedext_score", "height", "server"): 5,
+        ("fedext_node_online", "pi-2"): 1,
+        ("fedext_node_updates_total", "pi-10"): 5,
+        ("fedext_node_updates_total", "pi-2"): 3,
+        ("fedext_node_failures_total", "pi-2", "error"): 2,
+        ("fedext_bytes_total", "down"): 80,
+        ("fedext_bytes_total", "up"): 64,
+        ("fedext_task_seconds_count",): 8,
+        ("fedext_staleness_bucket", "0.0"): 8,
+    }
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_the_metrics_keep_nothing_for_each_update_and_read_no_line_twice(tmp_path):
+    def append(versions):
+        with (tmp_path / "events.jsonl").open("a") as log:
+            for version in versions:
+                task = {"time": version, "node": version % 200, "task": version, "bytes": 8}
+                applied = {"version": version, "nodes": [version % 200], "staleness": [1]}
+                for kind, fields in (("dispatch", task), ("arrival", task), ("aggregate", applied)):
+                    log.write(json.dumps({"kind": kind} | fields) + "\n")
+
+    (tmp_path / "run.json").touch()
+    metrics = Metrics(tmp_path, lambda: 200)
+    append(range(1, 201))
+    metrics.catch_up()
+    with (tmp_path / "events.jsonl").open("r+b") as log:
+        log.write(b"?" * 1000)
+    tracemalloc.start()
+    kept = []
+    for versions in (range(201, 601), range(601, 2001)):
+        append(versions)
+        metrics.catch_up()
+        kept.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert kept[1] - kept[0] < 8 * 1400, "less than a pointer for each update"
+    (updates,) = (family for family in metrics.collect() if family.name == "fedext_node_updates")
+    assert [one.value for one in updates.samples if one.name.endswith("total")] == [10] * 200
+
+
+def test_a_taken_port_costs_only_a_notice(tmp_path):
+    said = []
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        with exporting(Metrics(tmp_path, lambda: 1), str(taken.getsockname()[1]), said.append) as url:
+            assert scrape(url)["fedext_devices",] == 1
+        assert ("is taken" in said[0], url in said[1]) == (True, True)
+
+
+def test_metrics_stay_on_loopback_unless_a_host_is_named(bundle):
+    assert prometheus_address(bundle.prometheus) == ("127.0.0.1", 9464)
+    given = ["9000", "0.0.0.0:9000", "[::]:9000", "off"]
+    assert list(map(prometheus_address, given)) == [("127.0.0.1", 9000), ("0.0.0.0", 9000), ("::", 9000), None]
+    settings = (path := bundle.folder / "server.toml").read_text()
+    for value, wanted in (('"off"', "off"), ("9000", "9000")):
+        path.write_text(f"{settings}prometheus = {value}\n")
+        assert ServerBundle.read(bundle.folder).prometheus == wanted
+    for value in ('":9000"', '"70000"', '"localhost"', '"http://a:1"', "true"):
+        path.write_text(f"{settings}prometheus = {value}\n")
+        with pytest.raises(SettingError, match=r"server\.toml: prometheus must be"):
+            ServerBundle.read(bundle.folder)
