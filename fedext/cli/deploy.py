@@ -1,6 +1,7 @@
 """`fedext deploy`, and its commands."""
 
 import argparse
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from fedext.experiment.options.spec import LOCAL_NODES
 from fedext.experiment.options.values import whole
 
 _say = partial(print, flush=True)
+_COLD = "use Flower's own node, which starts a process for each task"
 
 
 def register(commands: Commands) -> None:
@@ -18,7 +20,7 @@ def register(commands: Commands) -> None:
 
     parser = add_command(own, "local", "start a SuperLink and SuperNodes on this machine, train and report", local)
     add_experiment_options(parser, strategies="fedbuff", clients=f"{LOCAL_NODES} SuperNodes", device="auto")
-    _add_server_options(parser)
+    _add_server_options(parser).add_argument("--cold", action="store_true", help=_COLD)
 
     parser = add_command(own, "init", "make certificates, keys and a bundle for each device, or add devices", init)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
@@ -41,14 +43,17 @@ def register(commands: Commands) -> None:
     ):
         parser = add_command(own, name, summary, command)
         parser.add_argument("folder", type=Path, metavar="FOLDER", help="the device's bundle")
+        if command is node:
+            parser.add_argument("--cold", action="store_true", help=_COLD)
 
 
-def _add_server_options(parser: Parser) -> None:
+def _add_server_options(parser: Parser) -> "argparse._ArgumentGroup":
     group = parser.add_argument_group("operating")
     group.add_argument("--change-rates", action="store_true", help="resume although a learning rate has changed")
     group.add_argument(
         "--prometheus", metavar="[HOST:]PORT", help="where metrics are served, or off (default: 127.0.0.1:9464)"
     )
+    return group
 
 
 def local(arguments: argparse.Namespace) -> None:
@@ -62,7 +67,7 @@ def local(arguments: argparse.Namespace) -> None:
     is_new = arguments.out is None or not arguments.out.exists()
     refuse_foreign(out := output.make_folder(arguments.out))
     try:
-        run_locally(spec, out, _say, arguments.change_rates, arguments.prometheus)
+        run_locally(spec, out, _say, arguments.change_rates, arguments.prometheus, is_warm=not arguments.cold)
     except KeyboardInterrupt:
         where = "" if arguments.out else f", with --out {out},"
         raise KeyboardInterrupt(f"The same command{where} resumes the run." * any(out.iterdir())) from None
@@ -123,7 +128,8 @@ def node(arguments: argparse.Namespace) -> None:
     from fedext.deploy.bundles import DeviceBundle
     from fedext.deploy.node.supervisor import keep_running
 
-    keep_running(DeviceBundle.read(arguments.folder), _say)
+    bundle = DeviceBundle.read(arguments.folder)
+    keep_running(replace(bundle, is_warm=False, max_memory=0) if arguments.cold else bundle, _say)
 
 
 def _report(out: Path) -> None:

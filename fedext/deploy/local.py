@@ -39,7 +39,12 @@ def holds_local_run(out: Path, is_app: bool) -> bool:
 
 
 def run_locally(
-    spec: Spec, out: Path, say: Callable[[str], object], change_rates: bool = False, prometheus: str | None = None
+    spec: Spec,
+    out: Path,
+    say: Callable[[str], object],
+    change_rates: bool = False,
+    prometheus: str | None = None,
+    is_warm: bool = True,
 ) -> None:
     """Start a SuperNode for each client, with TLS and authentication as on many machines."""
     count = spec.clients or len(make_fleet(spec, LOCAL_NODES, 0))
@@ -58,7 +63,7 @@ def run_locally(
             nodes.close()  # each signs off, or the SuperLink would refuse its successor for a minute
             running.clear()
             for device in devices:
-                device = dataclasses.replace(device, node_config={**device.node_config, **own})
+                device = dataclasses.replace(device, node_config={**device.node_config, **own}, is_warm=is_warm)
                 running.append(nodes.enter_context(supernode(device, say=lambda _: None, folder=Path.cwd())))
 
         try:

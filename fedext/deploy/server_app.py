@@ -19,6 +19,7 @@ from fedext.experiment.setup.candidates import Candidate, candidates
 from fedext.experiment.setup.data_trial import DataTrial
 from fedext.experiment.study import earlier, live
 from fedext.runs import label
+from fedext.runtime import orders
 from fedext.tasks import references
 
 _DEFAULT_TIMEOUT_SECONDS = 3600.0
@@ -78,6 +79,7 @@ class Deployment(DataTrial):
         inputs.warn_of_few_tests(self.spec, self._data)
         earlier.refuse_other_encoding(out, self.encoding)
         label.write_encoding(out, self.encoding)
+        orders.wait_while_held()
         with live.following(self.spec, out) as on_event:
             candidate = earlier.as_begun(self._candidate, out)
             self.launch(candidate, self.rounds, self.max_seconds, out, True, on_event).start(grid)

@@ -125,7 +125,10 @@ def fleet_client(address: str, client: Any, keys: Any, *interceptors: Any) -> tu
     from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
     private, public = keys or generate_key_pairs()
-    own: list[Any] = [RuntimeVersionHttpInterceptor(component_name="SuperNode"), NodeAuthHttpInterceptor(private, public)]
+    own: list[Any] = [
+        RuntimeVersionHttpInterceptor(component_name="SuperNode"),
+        NodeAuthHttpInterceptor(private, public),
+    ]
     api = FleetHttpClient(address, interceptors=[*own, *interceptors], verify=False)
     api.close()  # its own client, which takes no settings, is never used
     api._client = client

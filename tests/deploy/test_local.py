@@ -103,9 +103,7 @@ def test_a_run_on_real_devices_is_not_taken_over_by_local_ones(inputs, capsys):
 
 @pytest.mark.parametrize(("options", "on_cpu"), [([], False), (["--device", "cpu"], True)])
 def test_the_nodes_take_a_gpu_unless_told_otherwise(inputs, gpu, capsys, options, on_cpu):
-    assert (
-        main(["deploy", "local", "--clients", "1", "--rounds", "1", "--out", "o", *options]) == 0
-    )
+    assert main(["deploy", "local", "--clients", "1", "--rounds", "1", "--out", "o", *options]) == 0
     assert [device == "cpu" for device, _ in read_history(Path("o")).devices.values()] == [on_cpu]
     assert "no use of" not in capsys.readouterr().err
 

@@ -2,19 +2,25 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import sysconfig
 import zipfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
+import httpx
 import numpy as np
 import pytest
 
 from fedext.cli import main
-from fedext.deploy.bundles import DeviceBundle
+from fedext.deploy.bundles import DeviceBundle, ServerBundle
+from fedext.deploy.control import Control
 from fedext.deploy.node.supervisor import supernode
+from fedext.deploy.server.submission import Submission
+from fedext.deploy.server.supervisor import Server
 from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
 from tests.helpers import assert_lawful
@@ -111,8 +117,7 @@ def test_a_run_survives_a_node_and_then_the_server_losing_power(lab, start, tmp_
     assert wait_until(lambda: len(of_ada("arrival")) > replies, 3 * MINUTES)
 
     cut_the_power(server)
-    with zipfile.ZipFile(run / "checkpoint.zip") as checkpoint:
-        version = json.loads(checkpoint.read("state.json"))["version"]
+    version = saved_version(run)
     assert start(*serve, "--lr", 0.3).wait(5 * MINUTES) == 2
     assert "train_config.lr was 0.2" in max(tmp_path.glob("*-server.log")).read_text()
     assert start(*serve, "--rounds", version + 6).wait(10 * MINUTES) == 0
@@ -209,3 +214,94 @@ def test_an_unregistered_key_is_turned_away_and_a_dead_superlink_is_replaced(lab
     assert (events[-1]["version"], [event["kind"] for event in events].count("resume")) == (2, 1)
     at_the_next_boot = start("deploy", "server", lab, "--app", tmp_path / "app")
     assert (at_the_next_boot.wait(MINUTES), events_in(run)) == (0, events)
+
+
+def status_of(folder, capsys):
+    capsys.readouterr()
+    assert main(["deploy", "status", str(folder), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def saved_version(run):
+    with zipfile.ZipFile(run / "checkpoint.zip") as checkpoint:
+        return json.loads(checkpoint.read("state.json"))["version"]
+
+
+def versions_in(run):
+    return sum(event["kind"] == "aggregate" for event in events_in(run))
+
+
+def test_an_operator_watches_a_server_stops_it_as_docker_does_and_resumes_at_another_rate(lab, start, capsys):
+    server, run = lab / "server", lab / "server" / "run"
+    (server / "experiment.toml").write_text('model = "linear"\nlr = 0.2\nrounds = 100_000\n')
+    for name in ("bo", "cy"):
+        (server / "devices" / f"{name}.pub").unlink()
+    (script,) = re.findall(r"- (fedext deploy server .*)", (ROOT / "deploy" / "compose.yaml").read_text())
+    proxy = f"http://127.0.0.1:{quiet_port()}"  # nothing listens there
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path, "https_proxy": proxy, "no_proxy": ""}
+    shell = subprocess.Popen(["sh", "-c", script.replace("$$", "$")], cwd=server, env=environment)
+    try:
+        assert wait_until(lambda: status_of(lab, capsys)["state"] == "waiting")
+        start("deploy", "node", lab / "devices" / "ada")
+        assert wait_until(lambda: versions_in(run) > 1, 3 * MINUTES)
+        status, children = status_of(lab, capsys), descendants(shell.pid)
+        assert (status["state"], [node["device"] is None for node in status["nodes"]]) == ("running", [False])
+        assert 'fedext_node_online{node="ada"} 1.0' in httpx.get(status["prometheus"], trust_env=False).text
+        shell.terminate()
+        assert shell.wait(MINUTES) == 130
+    finally:
+        cut_the_power(shell)
+    end = events_in(run)[-1]
+    assert (end["kind"], end["reason"], end["version"]) == ("end", "interrupted", saved_version(run))
+    assert status_of(lab, capsys)["state"] == "stopped"
+    assert wait_until(lambda: not children.keys() & living().keys(), 20)
+
+    again = ("deploy", "server", lab, server / "experiment.toml", "--rounds", end["version"] + 2)
+    assert start(*again, "--lr", 0.1, "--change-rates").wait(3 * MINUTES) == 0
+    assert_lawful(events := events_in(run))
+    (rates,) = (event for event in events if event["kind"] == "rates")
+    assert (rates["version"], rates["changes"]) == (end["version"], {"train_config.lr": [0.2, 0.1]})
+
+
+def test_a_local_deployment_is_interrupted_and_goes_on_with_the_same_nodes(start, tmp_path):
+    app, run = write_app(tmp_path / "app", ["fedbuff"]), tmp_path / "runs" / "fedbuff"
+    source = (app / "every.py").read_text()
+    (app / "every.py").write_text(source.replace("MODEL), 2,", "MODEL), 100_000,"))
+    command = ("deploy", "local", "--app", app, "--clients", 2, "--out", "runs")
+    local = start(*command)
+    assert wait_until(lambda: versions_in(run) > 1, 3 * MINUTES)
+    local.terminate()
+    assert local.wait(MINUTES) == 130
+    version = events_in(run)[-1]["version"]
+    assert version == saved_version(run)
+    (app / "every.py").write_text(source.replace("MODEL), 2,", f"MODEL), {version + 4},"))
+    assert start(*command).wait(3 * MINUTES) == 0
+    assert_lawful(events := events_in(run))
+    assert {event["node"] for event in events if "node" in event} == set(events[0]["nodes"])
+    assert versions_in(run) == version + 4
+
+
+@pytest.mark.transport
+def test_a_key_that_is_put_back_or_renamed_is_the_same_node_and_a_damaged_one_holds_up_nothing(lab):
+    bundle, said = ServerBundle.read(lab), []
+    server, folder = Server(bundle, Submission(lab, {}, lab), said.append), bundle.folder / "devices"
+
+    def admitted():
+        server._admission.refresh(control)
+        return {node.name: node.node_id for node in control._nodes() if node.status != "unregistered"}
+
+    with (
+        bundle.claimed(),
+        server._superlink() as superlink,
+        closing(Control(server._address, bundle.authority, bundle.database)) as control,
+    ):
+        server._wait_until_answering(superlink, control)
+        server._admission.open(control)
+        first = admitted()
+        (folder / "half.pub").write_text("ecdsa-sha2-nistp384 AAAA")
+        key = (folder / "bo.pub").rename(lab / "bo.pub")
+        assert admitted().keys() == {"ada", "cy"}
+        key.rename(folder / "bob.pub")
+        assert admitted() == {"ada": first["ada"], "bob": first["bo"], "cy": first["cy"]}
+        assert [line for line in said if "half.pub" not in line] == ["Shut out: bo.", "Admitted: bob."]

@@ -123,9 +123,7 @@ def test_a_run_of_the_first_release_has_a_status_with_unknown_devices(status):
     assert (shown["version"], column(shown, "name"), column(shown, "fedext")) == (2, ["100", "201"], [None, None])
 
 
-@pytest.mark.parametrize(
-    ("folder", "advice"), [("lab/devices/spare", "deploy check"), ("lab/devices", "server.toml")]
-)
+@pytest.mark.parametrize(("folder", "advice"), [("lab/devices/spare", "deploy check"), ("lab/devices", "server.toml")])
 def test_another_folder_gets_advice(bundle, tmp_path, capsys, folder, advice):
     assert main(["deploy", "status", str(tmp_path / folder)]) == 2
     assert advice in capsys.readouterr().err

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from importlib import metadata
 from logging.handlers import RotatingFileHandler
 from typing import Any
@@ -24,7 +25,7 @@ from fedext.deploy.server.status import write_note
 from fedext.deploy.server.submission import Submission
 from fedext.runs.formats import listed
 from fedext.runtime.app_folder import OUT_VARIABLE
-from fedext.runtime.orders import RATES_VARIABLE, STOP_VARIABLE
+from fedext.runtime.orders import HOLD_VARIABLE, RATES_VARIABLE, STOP_VARIABLE
 from fedext.store.files import is_locked
 from fedext.store.folder import EVENTS_FILE
 
@@ -54,8 +55,9 @@ class Server:
         self._metrics = Metrics(submission.out, lambda: len(self._admission.keys))
         self._port = free_port()
         self._address = address(credentials.LOOPBACK, self._port)
-        self._stop_file = bundle.state / "stop"
-        self._environment = flower_environment(bundle.state / "flwr") | {STOP_VARIABLE: str(self._stop_file)}
+        self._stop_file, self._hold_file = bundle.state / "stop", bundle.state / "hold"
+        orders = {STOP_VARIABLE: str(self._stop_file), HOLD_VARIABLE: str(self._hold_file)}
+        self._environment = flower_environment(bundle.state / "flwr") | orders
         if change_rates:
             self._environment[RATES_VARIABLE] = "1"
         if not submission.experiment:
@@ -110,8 +112,13 @@ class Server:
             self._admission.open(control)
             self._say(f"Listening on {address(self._bundle.listen, self._bundle.port)}, with TLS.")
             on_ready()
+            submit = partial(control.submit, self._submission.app.resolve(), self._submission.run_config)
+            # Our ServerApp loads PyTorch and its data while the devices connect. Another might begin without them.
+            self._hold_file.touch()
+            early = submit() if self._submission.experiment else None
             self._assemble(superlink, control)
-            outcome = self._follow(superlink, control)
+            self._hold_file.unlink()
+            outcome = self._follow(superlink, control, early or submit())
         judge(*outcome)
 
     def _assemble(self, superlink: Child, control: Control) -> None:
@@ -131,8 +138,7 @@ class Server:
         if absent:
             self._say(f"Starting without {listed(absent)}, which can join later.")
 
-    def _follow(self, superlink: Child, control: Control) -> tuple[str, str]:
-        run_id = control.submit(self._submission.app.resolve(), self._submission.run_config)
+    def _follow(self, superlink: Child, control: Control, run_id: int) -> tuple[str, str]:
         with relaying(self._say) as relay:
             log = LogStream(control, run_id, relay)
             try:
