@@ -22,7 +22,7 @@ services:
     entrypoint:
       - sh
       - -c
-      - fedext deploy server . experiment.toml & trap 'kill $$!; wait $$!; exit' TERM INT; wait $$! && exec sleep infinity
+      - fedext deploy server . experiment.toml & trap 'kill $$!; wait $$!; exit $$?' TERM INT; wait $$! && exec sleep infinity
     ports:
       - ${PORT:-9092}:${PORT:-9092}
 
