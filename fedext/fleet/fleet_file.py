@@ -127,7 +127,9 @@ def _device(row: Mapping[str, float], link: Mapping[str, Any]) -> Device:
         disturbance=_variation(row.get("compute_sd")),
         latency_variation=_variation(row.get("overhead_sd")),
         dropout=row.get("dropout", 0.0),
-        **{name: row[name] for name in (_PER_TASK, *_LATER) if name in row},
+        seconds_per_task=row.get(_PER_TASK, 0.0),
+        startup_seconds=row.get("startup_seconds", 0.0),
+        step_gflop=row.get("step_gflop"),
     )
 
 
