@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Self
 
 
-class Sources(MetaPathFinder, SourceLoader):
+class Sources(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # its bases disagree in typeshed
     """At the end of a worker's `sys.meta_path`, it serves the modules that the worker does not find by itself."""
 
     def __init__(self, files: Mapping[str, str], texts: Mapping[str, bytes]) -> None:

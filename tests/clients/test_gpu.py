@@ -1,5 +1,6 @@
 """What is different on a GPU. Tests elsewhere that take `device` or `gpu` run on one too."""
 
+import copy
 from functools import partial
 from types import SimpleNamespace
 
@@ -100,11 +101,14 @@ def test_clipping_shortens_the_step(device):
     assert np.hypot(*map(np.linalg.norm, moves)) == pytest.approx(0.5 * 0.01, rel=1e-3)
 
 
-def test_data_that_is_on_the_gpu_already_trains(gpu):
-    model, data = nn.Linear(4, 2), blobs()
+@pytest.mark.parametrize("exchange", ["all", "trainable"])
+def test_a_model_and_data_that_are_on_the_gpu_already_train(exchange, gpu):
+    model, data = kinds.mlp(), blobs()
+    model[0].requires_grad_(False)
     there = TensorDataset(*(tensor.to(gpu) for tensor in data.tensors))
-    arrays, _ = ask(TorchClient(model, [there], device=gpu), {"lr": 0.1})
-    assert_same(arrays, reference(model, data, 1, torch.optim.SGD(model.parameters(), 0.1)))
+    arrays, _ = ask(TorchClient(copy.deepcopy(model).to(gpu), [there], exchange=exchange, device=gpu), {"lr": 0.1})
+    expected = reference(model, data, 1, torch.optim.SGD(model[2].parameters(), 0.1))
+    assert_same(arrays, {name: tensor for name, tensor in expected.items() if exchange == "all" or name[0] == "2"})
 
 
 def test_auto_takes_the_gpu_for_training_and_for_the_servers_evaluation(gpu):

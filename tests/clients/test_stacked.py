@@ -128,6 +128,19 @@ def test_a_stack_skips_labels_of_minus_100_even_a_whole_batch_of_them(model, wei
     assert_same_updates(plain, stacked, stacks)
 
 
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_a_stack_on_a_gpu_takes_data_from_either_side_and_measures_its_start(place, gpu, stacks):
+    def start_losses(stack, data, device):
+        app = TorchClient(MODELS["mlp"], [data] * 2, stack=stack, device=device)
+        result = play(FedBuff(2), [1, 1], app, app.initial_arrays(), CONFIG | {"measure-start": 1}, num_rounds=2).result
+        return [metrics["start-loss"] for metrics in result.train_metrics_clientapp.values()]
+
+    data = datasets()[0]
+    there = TensorDataset(*(tensor.to(place) for tensor in data.tensors))
+    assert start_losses(True, there, gpu) == pytest.approx(start_losses(False, data, "cpu"), rel=1e-4)
+    assert max(stacks) == 2
+
+
 def assert_same_updates(plain, stacked, stacks):
     assert sum(stacks) >= 9
     assert max(stacks) > 1
