@@ -1,0 +1,1 @@
+"""Real nodes on a real SuperLink, behind the gateway, with TLS and authentication."""
