@@ -5,6 +5,7 @@ server is killed with all its processes. Later, a crowd and that node's worker a
 """
 
 import argparse
+import signal
 import sys
 import tempfile
 import time
@@ -132,4 +133,5 @@ if __name__ == "__main__":
     parser.add_argument("--updates", type=int, default=20_000)
     kept = Path(tempfile.mkdtemp(prefix="fedext-fleet-"))
     print(f"The run is kept in {kept}.", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     main(kept, **vars(parser.parse_args()))

@@ -4,21 +4,25 @@ Flower's pull blocks while a reply is uploading, and then looks again only after
 all replies, none waits for a node, and what nobody will read is deleted. A node has one message at a time.
 """
 
+import os
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
 
 from fedext.wire import fleet_api, flower
 from fedext.wire.freight import LARGE_PIECE, PARCEL_HEARTBEAT_SECONDS, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
+from fedext.wire.peephole import DATABASE_VARIABLE, Peephole
 
 TIME_LIMIT, IS_FAST = "time-limit", "is-fast"  # the notes on a request's parcel, and on a reply's
 _SERVER = fleet_api.SUPERLINK_NODE_ID
 _WAITED_PER_PAUSE, _LONGEST_PAUSE_SECONDS = 10, 1.0
+_ROLL_CALL_SECONDS = 2.0  # the errors that a SuperLink makes itself are in its database only once they are asked for
 
 
 @dataclass
@@ -40,6 +44,9 @@ class DirectGrid:
         self._fast: set[int] = set()
         self._tasks: dict[int, _Task] = {}
         self._last_replies: dict[int, str] = {}
+        database = os.getenv(DATABASE_VARIABLE)
+        self._peephole = Peephole(Path(database), fleet_api.ANSWERED_MESSAGES) if database else None
+        self._roll_call_at = 0.0
 
     def get_nodes(self) -> list[Any]:
         nodes = list(self._grid.get_nodes())
@@ -59,15 +66,20 @@ class DirectGrid:
         return [task.id]
 
     def scout(self) -> bool:
-        """Look for the shells of replies, and say whether there were any."""
+        """Look for the shells of replies. Say whether the SuperLink was troubled in vain, and so needs a rest."""
         awaited = {task.id: task for task in list(self._tasks.values()) if task.id and task.reply is None}
+        answered = self._peephole.look() if self._peephole else None
+        if answered is not None and time.monotonic() < self._roll_call_at:
+            awaited = {name: awaited[name] for name in awaited.keys() & answered}
+        else:
+            self._roll_call_at = time.monotonic() + _ROLL_CALL_SECONDS
         if not awaited:
             return False
         answer = self._client.PullMessages(fleet_api.runtime_pb2.PullAppMessagesRequest(message_ids=awaited))
         for shell, tree in zip(answer.messages_list, answer.message_object_trees, strict=True):
             if task := awaited.get(shell.metadata.reply_to_message_id):
                 task.announced_at, task.reply = time.monotonic(), Incoming(shell, tree)
-        return bool(answer.messages_list)
+        return answered is None and not answer.messages_list
 
     def has_news(self, node: int) -> bool:
         task = self._tasks.get(node)
@@ -90,14 +102,17 @@ class DirectGrid:
             reply = flower.error_reply(task.request, flower.REPLY_UNAVAILABLE, f"the reply is lost, as {problem}")
         flower.set_reply_to(reply, message_id)
         if self._tasks.get(node) is task:
-            self.forget(node)
-        if incoming.notes.get(IS_FAST):
-            self._fast.add(node)
+            self._clear(node)
+        if incoming.is_parcel:
+            (self._fast.add if incoming.notes.get(IS_FAST) else self._fast.discard)(node)
         return [reply]
 
     def forget(self, node: int) -> None:
-        """Take the node's message and its reply off the SuperLink, which would keep them until the run ends."""
         self._fast.discard(node)
+        self._clear(node)
+
+    def _clear(self, node: int) -> None:
+        """Take the node's message and its reply off the SuperLink, which would keep them until the run ends."""
         if (task := self._tasks.pop(node, None)) is None:
             return
         spent = [task.id, self._last_replies.pop(node, "")]

@@ -63,8 +63,9 @@ __all__ = [
 ]
 
 INVALID_FAB, CRASHED = ErrorCode.INVALID_FAB, ErrorCode.CLIENT_APP_CRASHED
-# Of a SuperLink's database. Its integers are signed.
+# Of a SuperLink's database.
 NODES_WITH_MAIL = "SELECT DISTINCT dst_node_id FROM message_ins WHERE delivered_at = '' AND created_at + ttl > ?"
+ANSWERED_MESSAGES = "SELECT reply_to_message_id FROM message_res WHERE delivered_at = '' AND created_at + ttl > ?"
 
 
 def as_object(data: bytes) -> bytes:

@@ -39,8 +39,8 @@ def main(grid: Grid, context: Context) -> None:
     plan, model = json.loads((out / "plan.json").read_text()), ArrayRecord([np.zeros(WEIGHTS)])
     if not (out / "busy").exists():  # a run is going on, but only one node has work
         config = ConfigRecord({"sleep": plan["idle-seconds"]})
-        FedBuff(1, concurrency=1).start(grid, model, 1, train_config=config, out=out / "idle")
-    FedBuff(BUFFER, concurrency=plan["nodes"], server_lr=1, staleness_weight=lambda _: 1).start(
+        FedBuff(1, concurrency=1, fraction_evaluate=0).start(grid, model, 1, train_config=config, out=out / "idle")
+    FedBuff(BUFFER, concurrency=plan["nodes"], server_lr=1, staleness_weight=lambda _: 1, fraction_evaluate=0).start(
         grid,
         model,
         plan["updates"] // BUFFER,

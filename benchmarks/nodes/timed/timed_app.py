@@ -37,4 +37,5 @@ def main(grid: Grid, context: Context) -> None:
     out = Path(str(context.run_config["out"]))
     for model, tasks in json.loads((out / "plan.json").read_text()).items():
         config = ConfigRecord({"model": model, "lr": 0.01, "local-steps": 1})
-        FedBuff(1).start(grid, client_of(model).initial_arrays(), tasks, train_config=config, out=out / model)
+        strategy = FedBuff(1, fraction_evaluate=0)
+        strategy.start(grid, client_of(model).initial_arrays(), tasks, train_config=config, out=out / model)

@@ -28,6 +28,7 @@ from fedext.runtime.app_folder import OUT_VARIABLE
 from fedext.runtime.orders import HOLD_VARIABLE, RATES_VARIABLE, STOP_VARIABLE
 from fedext.store.files import is_locked
 from fedext.store.folder import EVENTS_FILE
+from fedext.wire.peephole import DATABASE_VARIABLE
 
 _COMPLETED_FILE = "completed"
 _START_SECONDS, _ASSEMBLY_SECONDS = 120.0, 60.0
@@ -58,6 +59,7 @@ class Server:
         self._stop_file, self._hold_file = bundle.state / "stop", bundle.state / "hold"
         orders = {STOP_VARIABLE: str(self._stop_file), HOLD_VARIABLE: str(self._hold_file)}
         self._environment = flower_environment(bundle.state / "flwr") | orders
+        self._environment[DATABASE_VARIABLE] = str(bundle.database)
         if change_rates:
             self._environment[RATES_VARIABLE] = "1"
         if not submission.experiment:

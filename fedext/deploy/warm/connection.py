@@ -23,7 +23,7 @@ from fedext.wire.freight import PARCEL_HEARTBEAT_SECONDS, Lost
 _SILENCE_SECONDS = 30.0  # without a byte either way, however long the whole request takes
 _SLICE_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 60.0
-_BEAT_SECONDS = 20.0
+_BEAT_SECONDS = 27.0  # two fit into the minute after which a SuperLink gives a node up
 _BELL_RETRY_SECONDS = 300.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 _STILL_ONLINE_SECONDS = 2 * PARCEL_HEARTBEAT_SECONDS + 5  # as long as a SuperLink believes in a node that was killed

@@ -18,7 +18,7 @@ from flwr.app import Context, Message
 
 from fedext.deploy.processes import Child
 from fedext.deploy.warm import pipe
-from fedext.wire import fleet_api, flower
+from fedext.wire import fleet_api, flower, legacy
 from fedext.wire.flower import log
 
 _WATCH_SECONDS = 0.25
@@ -74,7 +74,8 @@ class Keeper:
         """Between tasks, where a new worker costs none."""
         if not self.is_warm:
             return
-        if reply.has_error() and (reply.error.reason or "").startswith("<class "):
+        has_raised = reply.has_error() and (reply.error.reason or "").startswith("<class ")
+        if has_raised and not (flower.lacks_evaluation(reply) or legacy.is_from_numpy_client(reply)):
             self._replace("has raised an exception, after which CUDA or the app's globals may be unsound")
             return
         size = self._size()

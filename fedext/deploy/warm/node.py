@@ -18,7 +18,7 @@ from fedext.wire.direct import TIME_LIMIT
 from fedext.wire.flower import log
 from fedext.wire.freight import Incoming, Lost
 
-_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 30.0, 300.0
+_FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 60.0, 300.0
 _STATES_KEPT = 8  # of runs that are over: a later run of the same series goes on with one
 _LAST_WORD_SECONDS = 5.0  # before a message expires, so that the server still takes the error
 

@@ -142,7 +142,7 @@ class WallClock(Resumable):
             self._poll_nodes()
         if self._scout is not None:
             asked = self.now
-            if self._scout.ask() is False:
+            if self._scout.ask():
                 self._polling_seconds = self.now - asked
         self._unpolled.extend(filter(self._is_worth_polling, self._queues))
         pause = max(_LEAST_PAUSE_SECONDS, min(_PAUSING_PER_POLLING * self._polling_seconds, _LONGEST_PAUSE_SECONDS))
