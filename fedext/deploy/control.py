@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from hashlib import sha256
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -40,6 +40,7 @@ class Control:
         from flwr.proto import control_pb2
         from flwr.supercore.control.control_http_client import ControlHttpClient
 
+        import_module("flwr.cli.build")  # for `submit`, but now, while the SuperLink is still starting
         self._requests: Any = control_pb2
         self._database = database
         with patch.dict(os.environ, no_proxy="*"):  # the client would take a proxy even to loopback

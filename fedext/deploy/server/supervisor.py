@@ -23,6 +23,7 @@ from fedext.deploy.server.metrics import Metrics, exporting
 from fedext.deploy.server.relay import DECORATION, Crash, LogStream, judge, relaying
 from fedext.deploy.server.status import write_note
 from fedext.deploy.server.submission import Submission
+from fedext.deploy.server.teardown import tearing_down
 from fedext.runs.formats import listed
 from fedext.runtime.app_folder import OUT_VARIABLE
 from fedext.runtime.orders import HOLD_VARIABLE, RATES_VARIABLE, STOP_VARIABLE
@@ -191,7 +192,7 @@ class Server:
             if not line.endswith(("200", "200 OK")):  # several polls a second
                 log.handle(logging.makeLogRecord({"msg": DECORATION.sub("", line)}))
 
-        with closing(log), Child(command, self._environment, keep) as superlink:
+        with closing(log), Child(command, self._environment, keep) as superlink, tearing_down(superlink):
             yield superlink
 
     def _wait_until_answering(self, superlink: Child, control: Control) -> None:
