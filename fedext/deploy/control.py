@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import httpx
+
 from fedext.core.errors import RunError, SettingError, cause_in
 
 OLDEST_FLOWER = (1, 39)
@@ -87,7 +89,13 @@ class Control:
             raise SettingError(f"Flower refused the app: {cause_in(error)}") from None
         fab = Fab(hash_str=sha256(content).hexdigest(), content=content)
         request = self._requests.StartRunRequest(fab=fab, override_config=user_config_to_proto(dict(run_config)))
-        if not (run_id := self._client.StartRun(request).run_id):
+        try:
+            run_id = self._client.StartRun(request).run_id
+        except httpx.HTTPStatusError as error:
+            if error.response.is_server_error:
+                raise
+            raise SettingError(f"Flower refused the app: {cause_in(error.response.text)}") from None
+        if not run_id:
             raise SettingError(f"Flower refused the app. Take large files out of {app}.")
         return int(run_id)
 

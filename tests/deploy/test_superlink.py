@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from fedext.cli import main
+from fedext.core.errors import SettingError
 from fedext.deploy.bundles import DeviceBundle, ServerBundle
 from fedext.deploy.control import Control
 from fedext.deploy.node.supervisor import supernode
@@ -283,7 +284,7 @@ def test_a_local_deployment_is_interrupted_and_goes_on_with_the_same_nodes(start
 
 
 @pytest.mark.transport
-def test_a_key_that_is_put_back_or_renamed_is_the_same_node_and_a_damaged_one_holds_up_nothing(lab):
+def test_a_key_that_is_put_back_or_renamed_is_the_same_node_and_bad_keys_and_apps_are_named(lab):
     bundle, said = ServerBundle.read(lab), []
     server, folder = Server(bundle, Submission(lab, {}, lab), said.append), bundle.folder / "devices"
 
@@ -305,3 +306,9 @@ def test_a_key_that_is_put_back_or_renamed_is_the_same_node_and_a_damaged_one_ho
         key.rename(folder / "bob.pub")
         assert admitted() == {"ada": first["ada"], "bob": first["bo"], "cy": first["cy"]}
         assert [line for line in said if "half.pub" not in line] == ["Shut out: bo.", "Admitted: bob."]
+        app = write_app(lab / "app", [])
+        with pytest.raises(SettingError, match="refused the app"):
+            control.submit(app, {"undeclared": 1})
+        (app / "pyproject.toml").write_text(PROJECT.replace("publisher", "author"))
+        with pytest.raises(SettingError, match=r"refused the app.*publisher"):
+            control.submit(app, {})

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fedext.core.errors import SettingError
 from fedext.deploy.bundles import ServerBundle
@@ -68,7 +69,8 @@ def read_status(folder: Path) -> Status:
 
 def _of_server(bundle: ServerBundle) -> Status:
     path, lock = bundle.state / _NOTE_FILE, bundle.state / "lock"
-    note = read_json(path, FORMAT_VERSION) if path.exists() else {"out": str(bundle.folder / "run"), "connected": []}
+    usual: dict[str, Any] = {"out": str(bundle.folder / "run"), "connected": []}
+    note = read_json(path, FORMAT_VERSION) if path.exists() else usual
     if not (isinstance(note.get("out"), str) and isinstance(note.get("connected"), list)):
         raise SettingError(f"{path} is damaged. Remove it.")
     out, is_serving = Path(note["out"]), lock.exists() and is_locked(lock)
