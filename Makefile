@@ -10,11 +10,13 @@ unexport PYTHONDONTWRITEBYTECODE
 # The oldest Flower that the strategies support, and the last one whose SuperNodes use gRPC.
 OLDEST := .venv/flwr-1.31.0
 GRPC := .venv/flwr-1.39.0
+# With the pinned one, these are the releases that the warm node knows.
+WARM := 1.40.0 1.41.0
 # The benchmark's peers.
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-broad test-slow test-oldest test-grpc test-wheel claims bench docs lint install
+.PHONY: demo test test-broad test-slow test-oldest test-grpc test-flowers test-wheel claims bench docs lint install
 
 demo: $(INSTALLED)
 	$(BIN)/fedext compare
@@ -34,6 +36,13 @@ test-oldest: $(OLDEST)/.installed
 
 test-grpc: $(GRPC)/.installed
 	$(GRPC)/bin/python -m pytest tests/deploy -m "not slow or transport"
+
+test-flowers: $(WARM:%=test-flower-%)
+
+test-flower-%: .venv/flwr-%/.installed
+	.venv/flwr-$*/bin/python -m pytest tests/deploy/warm tests/deploy/test_supernode_command.py -m "not (slow or broad) or transport"
+
+.PRECIOUS: .venv/%/.installed
 
 test-wheel: $(INSTALLED)
 	.ci/wheel

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Context, RecordDict
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 from PIL import Image
 
 from fedext.clients import DurableState, TorchClient
@@ -19,7 +19,8 @@ from fedext.experiment.options.spec import Spec
 from fedext.runs.history import read_history
 from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
-from fedext.tasks.models import linear
+from fedext.tasks.models import MODELS, linear
+from fedext.wire.flower import server_identity
 from tests.fake_grid import ThreadGrid
 from tests.helpers import client, play, record
 
@@ -42,6 +43,23 @@ def test_every_name_of_the_command_line_deploys_and_resumes(name, tmp_path):
     history = run(4)
     assert (history.versions, history.failures, history.label.strategy) == (4, 0, name)
     assert history.final("loss") < history.curves["loss"][0][1]
+
+
+def test_a_device_keeps_its_data_and_its_model_until_the_file_changes(tmp_path, monkeypatch):
+    def examples():
+        config = ConfigRecord({"task": BRIEF.to_json(), "lr": 0.1})
+        with server_identity():
+            request = Message(RecordDict({"arrays": first, "config": config}), 0, "train")
+        return client_app.app(request, context).content["metrics"]["num-examples"]
+
+    first, calls = BRIEF.recipe().client_app([], [], "cpu").initial_arrays(), []
+    context = Context(1, 0, {"data": str(tmp_path / "own.npz"), "state-dir": str(tmp_path)}, RecordDict(), {})
+    monkeypatch.setitem(MODELS, "linear", lambda *arguments: calls.append("model") or linear(*arguments))
+    monkeypatch.setattr(client_app, "load_node_data", lambda *given: calls.append("data") or load_node_data(*given))
+    np.savez(tmp_path / "own.npz", x=X, y=Y)
+    assert ([examples() for _ in range(3)], calls) == ([5, 5, 5], ["data", "model"])
+    np.savez(tmp_path / "own.npz", x=X[:4], y=Y[:4])
+    assert examples() == 4
 
 
 def test_an_npz_file_gives_training_and_test_data(tmp_path):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from io import BufferedIOBase
 from typing import Any
 
 import psutil
@@ -56,8 +57,8 @@ class Keeper:
         if self._process.wait(0) is not None:  # while it was idle, which costs no task
             self._replace("it has ended")
         started, answer = time.monotonic(), Future[tuple[Message, Context]]()
-        frames = [*([] if self.is_warm else self._opening), *pipe.frames_of(request, context)]
-        threading.Thread(target=_exchange, args=(self._pipe, frames, answer), daemon=True).start()
+        errand = (self._opener, self._pipe, pipe.frames_of(request, context), answer)
+        threading.Thread(target=_exchange, args=errand, daemon=True).start()
         try:
             while not wait([answer], _WATCH_SECONDS).done:
                 self._examine(started, min(until, started + self._limits.task_seconds))
@@ -100,6 +101,9 @@ class Keeper:
             environment = os.environ | {"PYTHONUNBUFFERED": "1"}
             process = Child([sys.executable, *module], environment, _relay, shares=[theirs.fileno()], grace=0)
         self._process = self._held.enter_context(process)
+        # At once, so that a replacement loads the app while the node is idle.
+        self._opener = threading.Thread(target=_open, args=(self._pipe, self._opening), daemon=True)
+        self._opener.start()
 
     def _kill(self) -> None:
         with suppress(OSError):  # a process that the app has started may hold the other end
@@ -133,9 +137,15 @@ class Keeper:
         return 0
 
 
-def _exchange(worker: Any, frames: list[bytes], answer: "Future[tuple[Message, Context]]") -> None:
+def _open(worker: BufferedIOBase, frames: list[bytes]) -> None:
+    with suppress(OSError):
+        pipe.send(worker, *frames)
+
+
+def _exchange(opener: threading.Thread, worker: BufferedIOBase, frames: list[bytes], answer: Future[Any]) -> None:
     """In a thread, since a worker that is stuck can block a write as well as a read."""
     try:
+        opener.join()
         pipe.send(worker, *frames)
         frames.clear()
         answer.set_result(pipe.receive_task(worker))
