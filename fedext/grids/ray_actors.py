@@ -22,9 +22,9 @@ _RERUNS = 3
 class Actor:
     """Holds one object, such as a ClientApp with its data, for as long as it lives."""
 
-    def __init__(self, held: bytes, path: list[str], sources: Sources, threads: int) -> None:
+    def __init__(self, held: bytes, path: list[str], sources: bytes, threads: int) -> None:
         sys.path[:] = dict.fromkeys([*path, *sys.path])
-        sys.meta_path.append(sources)
+        sys.meta_path.append(cloudpickle.loads(sources))
         self._for_life = ExitStack()
         self._for_life.enter_context(flower.server_identity())
         self._for_life.enter_context(limited_threads(threads))
@@ -40,18 +40,19 @@ class Actors:
 
     def __init__(self, kind: type[Actor], held: object, count: int, threads: int, shares_gpus: bool = True) -> None:
         try:
-            self._shipped = ray.put(cloudpickle.dumps(held))  # a replacement needs it too
+            self._shipped = ray.put(cloudpickle.dumps(held))  # kept, as the sources are, for a replacement
         except Exception as error:
             raise SettingError(
                 f"The ClientApp cannot be sent to workers ({error}). Create such objects inside its handlers, "
                 "or use workers=0."
             ) from error
+        self._sources = ray.put(cloudpickle.dumps(Sources.imported()))
         gpus = min(count, int(ray.cluster_resources().get("GPU", 0))) if shares_gpus else 0
         # Left to itself, Ray fills one GPU with fractions before it takes the next.
         self._gpus = ray.util.placement_group([{"GPU": 1}] * gpus, "SPREAD") if gpus else None
         # The caller has chosen the count, and a Ray with fewer CPUs would wait for ever.
         remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RERUNS)(kind)
-        arguments = self._shipped, sys.path, Sources.imported(), threads
+        arguments = self._shipped, sys.path, self._sources, threads
         self.load = {remote.options(**self._place(index, count, gpus)).remote(*arguments): 0 for index in range(count)}
         self._running: dict[Any, Any] = {}  # Ray's future -> its actor
 

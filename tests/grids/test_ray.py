@@ -15,6 +15,7 @@ import pytest
 from fedext.cli import main
 from fedext.deploy.processes import free_port
 from fedext.grids.local_ray import _OFFLINE, local_ray
+from fedext.grids.shipping import Sources
 from fedext.grids.threads import environment
 from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
@@ -31,7 +32,10 @@ def _ray():
 @pytest.mark.usefixtures("_ray")
 @pytest.mark.broad
 class TestOnWorkers:
-    def test_a_dead_actor_is_replaced_and_its_task_gives_the_same_result(self, tmp_path):
+    def test_a_dead_actor_is_replaced_and_its_task_gives_the_same_result(self, tmp_path, monkeypatch):
+        # Ray passes large arguments through its store, where a replacement must still find them.
+        monkeypatch.setattr(Sources, "imported", lambda: Sources({}, {"large.py": bytes(2**20)}))
+
         def train(call):
             marker = tmp_path / f"died-{call.node}"
             if call.task == 1 and os.getpid() != server and not marker.exists():
