@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from flwr.app import ConfigRecord, Message, RecordDict
 
+from fedext.core.errors import RunError
 from fedext.wire import fleet_api, flower, parcel, records
 
 # The heartbeat interval is all that a node may set and a ServerApp may read. This one says "I take parcels", and
@@ -25,7 +26,7 @@ _INLINE_BYTES = 2**16  # a SuperLink reads every unanswered shell at each poll
 _LABEL, _NUMBER_BYTES = "fedext-parcel", 4
 
 
-class Lost(Exception):
+class Lost(RunError):
     """The SuperLink no longer has the message, or what it has makes no sense."""
 
 

@@ -23,14 +23,15 @@ from fedext.wire.freight import PARCEL_HEARTBEAT_SECONDS, Lost
 _SILENCE_SECONDS = 30.0  # without a byte either way, however long the whole request takes
 _SLICE_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 60.0
-_BEAT_SECONDS = 27.0  # two fit into the minute after which a SuperLink gives a node up
+_BEAT_SECONDS = 20.0
 _BELL_RETRY_SECONDS = 300.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
+_TRIES_ON_A_FAULT = 10  # a busy database passes, but a call that the SuperLink cannot handle does not
 _STILL_ONLINE_SECONDS = 2 * PARCEL_HEARTBEAT_SECONDS + 5  # as long as a SuperLink believes in a node that was killed
 
 
 class Connection:
-    """`flags` are flower-supernode's. A call raises `Lost` if its run is over, and a RunError if the node must end."""
+    """`flags` are flower-supernode's. A call raises `Lost` if it is no use, and another RunError if the node must end."""
 
     def __init__(self, flags: Any) -> None:
         if flags.insecure and flags.authentication_keys:
@@ -57,7 +58,7 @@ class Connection:
         is_anonymous = self._flags.authentication_keys is None
         with self._http:
             if is_anonymous:
-                self.call("RegisterNode", fleet_pb2.RegisterNodeFleetRequest(public_key=self._key))
+                self._register()
             self.node = fleet_api.Node(node_id=self._activate())
             threading.Thread(target=self._beat, name="fedext-heartbeat", daemon=True).start()
             try:
@@ -113,6 +114,13 @@ class Connection:
             self._has_no_bell_until = time.monotonic() + _BELL_RETRY_SECONDS
         return {200: True, 204: False}.get(answer.status_code)
 
+    def _register(self) -> None:
+        try:
+            self.call("RegisterNode", fleet_pb2.RegisterNodeFleetRequest(public_key=self._key))
+        except Lost as problem:
+            advice = "Check --superlink, and give --auth-supernode-private-key if it admits only known nodes."
+            raise RunError(f"This node cannot register, as {problem}. {advice}") from None
+
     def _activate(self) -> int:
         request = fleet_pb2.ActivateNodeRequest(public_key=self._key, heartbeat_interval=PARCEL_HEARTBEAT_SECONDS)
         give_up = None
@@ -136,8 +144,9 @@ class Connection:
             raise Lost("its run is over")
         if status == httpx.codes.UNAUTHORIZED:
             raise RunError("The SuperLink does not know this node, or the clocks differ by more than Flower allows.")
-        if isinstance(error, httpx.HTTPStatusError) and not error.response.is_server_error:
-            raise _Refused(f"The SuperLink has refused a call with status {status}: {error.response.text[:300]}")
+        is_passing = status in (502, 503, 504) or (status == 500 and failures < _TRIES_ON_A_FAULT)
+        if isinstance(error, httpx.HTTPStatusError) and not is_passing:
+            raise _Refused(f"the SuperLink has refused a call with status {status}: {error.response.text[:300]}")
         if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):
             raise RunError(f"TLS with {self._address} has failed ({error}). Check --root-certificates and --insecure.")
         reason = f"status {status}" if status else str(error) or type(error).__name__
@@ -155,7 +164,7 @@ class Connection:
             node=self.node, heartbeat_interval=PARCEL_HEARTBEAT_SECONDS
         )
         pause = _BEAT_SECONDS
-        while not self._leaving.wait(pause * random.uniform(0.8, 1)):
+        while not self._leaving.wait(pause * random.uniform(0.9, 1.1)):
             try:
                 is_known, pause = self._api.SendNodeHeartbeat(request).success, _BEAT_SECONDS
             except httpx.HTTPError as error:
@@ -171,7 +180,7 @@ def _status_of(error: httpx.HTTPError) -> int | None:
     return error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
 
 
-class _Refused(RunError):
+class _Refused(Lost):
     pass
 
 

@@ -19,6 +19,7 @@ from fedext.wire.flower import log
 from fedext.wire.freight import Incoming, Lost
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 60.0, 300.0
+_REST_SECONDS = 1.0
 _STATES_KEPT = 8  # of runs that are over: a later run of the same series goes on with one
 _LAST_WORD_SECONDS = 5.0  # before a message expires, so that the server still takes the error
 
@@ -65,6 +66,7 @@ class WarmNode:
                 self._answer(incoming)
         except Lost as problem:
             log.warning("A message is dropped, as %s.", problem)
+            time.sleep(_REST_SECONDS)
 
     def _answer(self, incoming: Incoming) -> None:
         received, address = time.monotonic(), incoming.shell.metadata

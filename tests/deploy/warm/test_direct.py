@@ -24,6 +24,7 @@ from fedext.wire.peephole import DATABASE_VARIABLE
 from tests.helpers import record
 from tests.processes import wait_until
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:alembic")
 MODEL = record({"w": np.arange(100_000.0)})  # four small pieces
 
 
