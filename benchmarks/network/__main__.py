@@ -46,12 +46,20 @@ def report(runs: list[RealRun], cut_off: RealRun, data: dict[int, Path]) -> None
         seconds = next((at for at, value in curve if TARGET.is_met(value)), math.inf)
         usual = median_time(run.strategy, (run.lr, run.steps), runs[0].calibrated(), data)
         print(f"| {run.out.name} | {run.lr:g}, {run.steps} | {seconds:.1f} | {usual:.1f} | {run.account()} |")
-    heads = ("{}: {} versions, {:.1f} s".format(run.strategy, *run.last_version()) for run in runs)
-    print(f"\n| Calibrated from | {' | '.join(heads)} | Overhead on the fast nodes |")
+    # FedCompass alone puts no fixed number of updates into a version.
+    columns = [*((run, False) for run in runs), *((run, True) for run in runs if run.strategy == "compass")]
+    heads = (
+        f"{run.strategy}: {f'{updates} updates' if by_updates else f'{versions} versions'}, {seconds:.1f} s"
+        for run, by_updates in columns
+        for versions, updates, seconds in [run.progress()]
+    )
+    print(f"\n| Calibrated from | Overhead, start-up | {' | '.join(heads)} |")
     for source in runs:
         fleet = source.calibrated()
-        overhead = statistics.fmean(2 * device.latency for device in fleet.devices[:-1])
-        print(f"| {source.strategy} | {' | '.join(run.prediction(fleet) for run in runs)} | {overhead:.2f} s |")
+        overhead = statistics.fmean(2 * device.latency for device in fleet)
+        startup = statistics.fmean(device.startup_seconds for device in fleet)
+        errors = " | ".join(run.prediction(fleet, by_updates) for run, by_updates in columns)
+        print(f"| {source.strategy} | {overhead:.2f} s, {startup:.1f} s | {errors} |")
 
 
 def main(folder: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 import time
+from bisect import bisect_left
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from fedext.fleet.fleet_file import write_fleet
 from fedext.runs.calibration import measure_fleet
 from fedext.store.folder import EVENTS_FILE, read_events
 from fedext.tasks.datasets import digits, share_out
-from fedext.timing import simulate_timing
+from fedext.timing import Timing, simulate_timing
 
 NODES = len(softmax.SECONDS_PER_STEP)
 _SEEDS = range(50)
@@ -79,18 +80,25 @@ class RealRun:
             write_fleet(path, measure_fleet(self.out).rows)
         return Fleet.from_csv(path)
 
-    def last_version(self) -> tuple[int, float]:
-        *_, last = (event for event in read_events(self.out) if event["kind"] == "aggregate")
-        return last["version"], last["time"]
+    def progress(self) -> tuple[int, int, float]:
+        """Return the versions, the updates in them, and the time of the last."""
+        versions = [event for event in read_events(self.out) if event["kind"] == "aggregate"]
+        return len(versions), sum(len(event["tasks"]) for event in versions), versions[-1]["time"]
 
-    def errors_of(self, fleet: Fleet) -> list[float]:
-        """Return, for each seed, by what share a simulation misses the time of this run's last version."""
-        (versions, seconds), make = self.last_version(), softmax.STRATEGIES[self.strategy]
+    def prediction(self, fleet: Fleet, by_updates: bool = False) -> str:
+        """Say by what share a simulation misses the time of this run's versions, or of its updates.
+
+        That is the median over the seeds, and the range that holds eight of them in ten.
+        """
+        (versions, updates, seconds), make = self.progress(), softmax.STRATEGIES[self.strategy]
         model, config = softmax.first_model(self.ballast), softmax.train_config(self.lr, self.steps)
-        runs = (simulate_timing(make(), model, fleet, s, train_config=config, num_rounds=versions) for s in _SEEDS)
-        return [run.seconds / seconds - 1 for run in runs]
 
-    def prediction(self, fleet: Fleet) -> str:
-        """Return the median error, and the range that holds eight seeds in ten."""
-        deciles = statistics.quantiles(self.errors_of(fleet), n=10)
+        def error(seed: int) -> float:
+            def until(version: int) -> Timing:
+                return simulate_timing(make(), model, fleet, seed, train_config=config, num_rounds=version)
+
+            last = bisect_left(range(updates), updates, key=lambda v: until(v).updates) if by_updates else versions
+            return until(last).seconds / seconds - 1
+
+        deciles = statistics.quantiles(map(error, _SEEDS), n=10)
         return f"{deciles[4]:+.1%} ({deciles[0]:+.0%} to {deciles[-1]:+.0%})"

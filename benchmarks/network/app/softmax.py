@@ -62,6 +62,7 @@ def train(message: Message, context: Context) -> Message:
         errors /= errors.sum(1, keepdims=True)
         errors[range(BATCH_SIZE), data["y"][batch]] -= 1
         w -= config["lr"] * data["x"][batch].T @ errors / BATCH_SIZE
+    ballast = np.random.rand(len(ballast)).astype(np.float32)  # pieces that are alike would travel only once
     serial = secrets.randbits(48)
     if journal := context.node_config.get("journal"):  # the node's own account, to hold against the server's
         with Path(str(journal)).open("a") as file:
