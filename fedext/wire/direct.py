@@ -28,6 +28,7 @@ _ROLL_CALL_SECONDS = 2.0  # the errors that a SuperLink makes itself are in its 
 @dataclass
 class _Task:
     request: Message
+    parcel: Outgoing | None = None
     id: str = ""  # once it is pushed
     reply: Incoming | None = None
     announced_at: float = 0.0
@@ -56,9 +57,13 @@ class DirectGrid:
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         (message,) = messages
         node = message.metadata.dst_node_id
-        self._tasks[node] = task = _Task(message)
-        if node in self._warm:
-            task.id = self._push(Outgoing.as_parcel(message, self._piece_for(node), self._notes))
+        task = self._tasks.get(node)
+        # A second try must have the id of the first, which the SuperLink may have stored.
+        if task is None or task.id or task.request.metadata.created_at != message.metadata.created_at:
+            self._tasks[node] = task = _Task(message)
+        if task.parcel or node in self._warm:
+            task.parcel = task.parcel or Outgoing.as_parcel(message, self._piece_for(node), self._notes)
+            task.id = self._push(task.parcel)
         else:
             task.id = next(iter(self._grid.push_messages([message])), None) or ""
         if self._tasks.get(node) is not task:  # it was given up meanwhile
@@ -115,7 +120,7 @@ class DirectGrid:
         """Take the node's message and its reply off the SuperLink, which would keep them until the run ends."""
         if (task := self._tasks.pop(node, None)) is None:
             return
-        spent = [task.id, self._last_replies.pop(node, "")]
+        spent = [task.parcel.tree.object_id if task.parcel else task.id, self._last_replies.pop(node, "")]
         if task.reply and task.reply.has_objects:
             spent.append(task.reply.id)
         elif task.reply:  # its root may be on its way still

@@ -20,8 +20,8 @@ from fedext.wire import fleet_api, flower, parcel, records
 # The heartbeat interval is all that a node may set and a ServerApp may read. This one says "I take parcels", and
 # another form of parcel would need another.
 PARCEL_HEARTBEAT_SECONDS = 30.125
-# A small piece takes 8 s at 256 kbit/s, well within the 180 s after which a SuperLink gives an upload up.
-SMALL_PIECE, LARGE_PIECE = 2**18, 2**22
+# At 256 kbit/s they take 8 s and 66 s. A SuperLink gives an upload up when no piece has come for 180 s.
+SMALL_PIECE, LARGE_PIECE = 2**18, 2**21
 _INLINE_BYTES = 2**16  # a SuperLink reads every unanswered shell at each poll
 _LABEL, _NUMBER_BYTES = "fedext-parcel", 4
 

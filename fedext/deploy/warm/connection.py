@@ -65,6 +65,7 @@ class Connection:
                 yield
             finally:
                 self._leaving.set()
+                self._dismissal = RunError("The node is leaving.")  # for calls that other threads still repeat
                 with suppress(httpx.HTTPError):
                     self._api.DeactivateNode(fleet_pb2.DeactivateNodeRequest(node_id=self.node.node_id))
                     if is_anonymous:
@@ -72,7 +73,7 @@ class Connection:
 
     def call(self, name: str, request: Any, until: float = math.inf) -> Any:
         """Try until the monotonic clock shows `until`, or as long as the flags allow."""
-        first, failures = time.monotonic(), 0
+        first, failures, faults = time.monotonic(), 0, 0
         while True:
             if self._dismissal:
                 raise self._dismissal
@@ -80,10 +81,12 @@ class Connection:
             try:
                 answer = getattr(self._api, name)(request)
             except httpx.HTTPError as error:
-                self._bear(error, failures, started - first, until)
+                faults += _status_of(error) == httpx.codes.INTERNAL_SERVER_ERROR
+                self._bear(error, failures, faults, started - first, until)
                 failures += 1
                 continue
-            self._round_trips.append(time.monotonic() - started)
+            if not name.endswith("Object"):
+                self._round_trips.append(time.monotonic() - started)
             if failures:
                 log.info("The SuperLink answers again.")
             return answer
@@ -137,14 +140,14 @@ class Connection:
                     ) from None
             time.sleep(_LONGEST_RETRY_SECONDS / 2)
 
-    def _bear(self, error: httpx.HTTPError, failures: int, waited: float, until: float) -> None:
+    def _bear(self, error: httpx.HTTPError, failures: int, faults: int, waited: float, until: float) -> None:
         """Pause before the next try, or raise."""
         status = _status_of(error)
         if status == httpx.codes.FORBIDDEN:
             raise Lost("its run is over")
         if status == httpx.codes.UNAUTHORIZED:
             raise RunError("The SuperLink does not know this node, or the clocks differ by more than Flower allows.")
-        is_passing = status in (502, 503, 504) or (status == 500 and failures < _TRIES_ON_A_FAULT)
+        is_passing = status in (502, 503, 504) or (status == 500 and faults < _TRIES_ON_A_FAULT)
         if isinstance(error, httpx.HTTPStatusError) and not is_passing:
             raise _Refused(f"the SuperLink has refused a call with status {status}: {error.response.text[:300]}")
         if "CERTIFICATE_VERIFY_FAILED" in str(error) or "WRONG_VERSION_NUMBER" in str(error):

@@ -2,9 +2,11 @@
 
 import math
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from flwr.app import Message, MessageType
 
@@ -14,6 +16,8 @@ from fedext.wire import records
 from fedext.wire.direct import IS_FAST
 from fedext.wire.fleet_api import fleet_pb2
 from fedext.wire.freight import LARGE_PIECE, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
+
+T = TypeVar("T")
 
 _LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 3.0  # Flower's own node always pauses for the longest
 _WAITED_PER_PAUSE = 10  # so a pause adds a tenth at most to the wait that it ends
@@ -57,10 +61,8 @@ class Mail:
                 if got := fetch(next(iter(incoming.lacking))):
                     size, seconds = size + got, seconds + time.monotonic() - asked - connection.round_trip
                     continue
-            else:
-                with ThreadPoolExecutor(_LANES) as lanes:
-                    if all(lanes.map(fetch, [*incoming.lacking])):
-                        break
+            elif all(_in_lanes(fetch, [*incoming.lacking])):
+                break
             if time.monotonic() > until:
                 raise Lost("its upload was never completed")
             _pause_after(started)
@@ -78,7 +80,10 @@ class Mail:
         else:
             outgoing = Outgoing.as_flowers(reply, piece)
         try:
-            self._upload_objects(outgoing, app_seconds, until, 1 if as_parcel else _LANES)
+            self._upload_objects(outgoing, app_seconds, until, as_parcel)
+        except Lost:
+            self._upload = _Transfer()  # the link may have become too slow for large pieces
+            raise
         finally:
             self._quiet_since = time.monotonic()
 
@@ -89,7 +94,7 @@ class Mail:
             if self._upload.size:
                 metrics.update({keys.UPLOAD_BYTES: self._upload.size, keys.UPLOAD_SECONDS: self._upload.seconds})
 
-    def _upload_objects(self, outgoing: Outgoing, app_seconds: float, until: float, lanes: int) -> None:
+    def _upload_objects(self, outgoing: Outgoing, app_seconds: float, until: float, as_parcel: bool) -> None:
         connection = self._connection
         fields = {"node": connection.node, "clientapp_runtime_list": [app_seconds], **outgoing.announcement}
         answer = connection.call("PushMessages", fleet_pb2.PushMessagesRequest(**fields), until)
@@ -110,13 +115,18 @@ class Mail:
             return _Transfer(request.ByteSize(), time.monotonic() - started - connection.round_trip)
 
         names = filter(wanted.__contains__, outgoing.objects)
-        pool = ThreadPoolExecutor(lanes)
-        try:
-            large = [one for one in (pool.map if lanes > 1 else map)(push, names) if one.size >= SMALL_PIECE / 8]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        transfers = map(push, names) if as_parcel else _in_lanes(push, names)
+        large = [one for one in transfers if one.size >= SMALL_PIECE / 8]
         if large:
             self._upload = _Transfer(sum(one.size for one in large), max(math.fsum(one.seconds for one in large), 0.0))
+
+
+def _in_lanes(carry: Callable[[str], T], names: Iterable[str]) -> list[T]:
+    lanes = ThreadPoolExecutor(_LANES)
+    try:
+        return list(lanes.map(carry, names))
+    finally:
+        lanes.shutdown(wait=False, cancel_futures=True)  # an interruption must not wait for a link that is down
 
 
 def _pause_after(since: float) -> None:

@@ -20,6 +20,7 @@ from fedext.wire.freight import Incoming, Lost
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 60.0, 300.0
 _REST_SECONDS = 1.0
+_LOADING_SECONDS = 300.0  # more for a first task, or a slow device might never get past its imports
 _STATES_KEPT = 8  # of runs that are over: a later run of the same series goes on with one
 _LAST_WORD_SECONDS = 5.0  # before a message expires, so that the server still takes the error
 
@@ -81,9 +82,8 @@ class WarmNode:
             refusal = flower.error_reply(incoming.shell, code, f"the node refused the message, as {problem}")
             self._mail.send(refusal, False, 0.0, expiry)
             return
-        until = expiry - min(_LAST_WORD_SECONDS, address.ttl / 10)
-        if run.keeper.is_warm:  # a first task has more time, or a slow device might never get past its imports
-            until = min(until, received + incoming.notes.get(TIME_LIMIT, math.inf))
+        limit = incoming.notes.get(TIME_LIMIT, math.inf) + (0 if run.keeper.is_warm else _LOADING_SECONDS)
+        until = min(received + limit, expiry - min(_LAST_WORD_SECONDS, address.ttl / 10))
         started = run.heard_at = run.checked_at = time.monotonic()
         reply = self._handle(run, request, until)
         del request

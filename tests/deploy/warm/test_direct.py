@@ -54,11 +54,14 @@ class Link:
         self.pulls.append(set(request.message_ids))
         return self._call("pull_messages", request)
 
-    def send(self, node):
+    def request(self, node):
         with flower.server_identity():
             request = Message(RecordDict({"arrays": MODEL}), node, "train")
         request.metadata.__dict__["_run_id"] = self.run_id
-        return self.grid.push_messages([request])[0]
+        return request
+
+    def send(self, node):
+        return self.grid.push_messages([self.request(node)])[0]
 
     def answer(self, node, content, **notes):
         """Announce a reply, and return what uploads each of its objects."""
@@ -108,6 +111,16 @@ def test_the_superlink_is_asked_only_for_what_its_database_shows_and_now_and_the
     link.grid.scout()
     assert link.pulls == [set(ids), {ids[1]}]
     assert [link.grid.has_news(node) for node in link.nodes[:3]] == [False, True, False]
+
+
+def test_a_push_that_is_tried_again_is_delivered_once(link, monkeypatch):
+    request = link.request(link.nodes[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(link.state, "store_object", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            link.grid.push_messages([request])
+    ids = link.grid.push_messages([flower.copy_message(request, request.content)])
+    assert [message.metadata.message_id for message in link.state.get_message_ins(link.nodes[0], None)] == ids
 
 
 def test_a_message_that_is_given_up_is_deleted(link):
