@@ -122,9 +122,13 @@ def _paces(tasks: Sequence[Finished], beyond_steps: float) -> dict[str, float]:
 
 
 def _samples(tasks: Sequence[Finished], way: str) -> list[tuple[float, float]]:
-    """A node gives 0 bytes for a message too small to time, and repeats an upload's timing until it has a new one."""
+    """A node gives 0 bytes for a message too small to time.
+
+    It repeats an upload's timing until it has a new one. The first is of its first task, which goes in small pieces.
+    """
     timed = [task.timed[way] for task in tasks if way in task.timed and task.timed[way][0]]
-    return [sample for sample, _ in groupby(timed)] if way == "upload" else timed
+    uploads = [sample for sample, _ in groupby(timed)]
+    return uploads[1:] or uploads if way == "upload" else timed
 
 
 def _pace(samples: Sequence[tuple[float, float]]) -> float:

@@ -27,8 +27,11 @@ _LANES = 2  # for Flower's many small objects. A parcel's pieces go one by one, 
 
 @dataclass(frozen=True)
 class _Transfer:
+    """`seconds` is the link's own time. `elapsed` adds the waits between pieces, which grow with the size too."""
+
     size: int = 0
     seconds: float = 0.0
+    elapsed: float = 0.0
 
     @property
     def is_fast(self) -> bool:
@@ -66,7 +69,8 @@ class Mail:
             if time.monotonic() > until:
                 raise Lost("its upload was never completed")
             _pause_after(started)
-        self._download = _Transfer(size, max(seconds, 0.0))
+        elapsed = time.monotonic() - started - connection.round_trip if size else 0.0
+        self._download = _Transfer(size, max(seconds, 0.0), max(elapsed, 0.0))
         if not incoming.is_parcel:  # a parcel's sender does this itself
             thanks = receipt(incoming.id, connection.node.node_id, incoming.shell.metadata.run_id)
             connection.call("ConfirmMessageReceived", thanks, until)
@@ -90,9 +94,9 @@ class Mail:
     def _report_transfers(self, reply: Message) -> None:
         metrics = next(iter(records.metric_records(reply.content).values()), None)
         if metrics is not None and reply.metadata.message_type == MessageType.TRAIN:
-            metrics.update({keys.DOWNLOAD_BYTES: self._download.size, keys.DOWNLOAD_SECONDS: self._download.seconds})
+            metrics.update({keys.DOWNLOAD_BYTES: self._download.size, keys.DOWNLOAD_SECONDS: self._download.elapsed})
             if self._upload.size:
-                metrics.update({keys.UPLOAD_BYTES: self._upload.size, keys.UPLOAD_SECONDS: self._upload.seconds})
+                metrics.update({keys.UPLOAD_BYTES: self._upload.size, keys.UPLOAD_SECONDS: self._upload.elapsed})
 
     def _upload_objects(self, outgoing: Outgoing, app_seconds: float, until: float, as_parcel: bool) -> None:
         connection = self._connection
@@ -118,7 +122,9 @@ class Mail:
         transfers = map(push, names) if as_parcel else _in_lanes(push, names)
         large = [one for one in transfers if one.size >= SMALL_PIECE / 8]
         if large:
-            self._upload = _Transfer(sum(one.size for one in large), max(math.fsum(one.seconds for one in large), 0.0))
+            seconds = max(math.fsum(one.seconds for one in large), 0.0)
+            waits = (len(large) - 1) * connection.round_trip
+            self._upload = _Transfer(sum(one.size for one in large), seconds, seconds + waits)
 
 
 def _in_lanes(carry: Callable[[str], T], names: Iterable[str]) -> list[T]:
