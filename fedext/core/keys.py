@@ -66,7 +66,7 @@ RUN_KEY = "run-key"
 MESSAGE_NUMBER = "message-number"
 RUN_SECONDS = "run-seconds"  # when it was sent
 
-# What a warm node measured: the download of this request, and the upload of its largest reply so far.
+# What a warm node measured: the download of this request, and the upload of its latest large reply.
 DOWNLOAD_SECONDS = "download-seconds"
 DOWNLOAD_BYTES = "download-bytes"
 UPLOAD_SECONDS = "upload-seconds"

@@ -8,7 +8,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 
 from fedext.core import keys
-from fedext.wire import flower, records
+from fedext.wire import about, flower, records
 
 FIT_METRICS, FIT_EXAMPLES = "fitres.metrics", "fitres.num_examples"
 _PREFIXES = {MessageType.TRAIN: "fit", MessageType.EVALUATE: "evaluate"}
@@ -62,6 +62,8 @@ def translate_reply(reply: Message, request: Message) -> Message:
     content = RecordDict({"metrics": MetricRecord(metrics)})
     if others := {key: value for key, value in parts["metrics"].items() if key not in numbers}:
         content["config"] = ConfigRecord(others)
+    if about.RECORD in parts:
+        content[about.RECORD] = parts[about.RECORD]
     if "parameters" in parts:
         content[records.model_of(request)[0]] = _named(parts["parameters"], request)
     return flower.copy_message(reply, content)

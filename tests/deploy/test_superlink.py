@@ -74,7 +74,7 @@ def events_in(run):
 
 EXPERIMENT = """
 strategy = "asypfl"
-rounds = 1000
+rounds = 100_000
 lr = 0.2
 local-steps = 30
 fraction-evaluate = 0

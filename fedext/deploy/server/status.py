@@ -104,7 +104,7 @@ def _of_run(run: History) -> Status:
         device, version = run.devices.get(node, (None, None))
         at, error = run.last_errors.get(node, (None, None))
         name = run.name_of(node)
-        found[name] = NodeStatus(name, states[node], device, version, run.updates_of[node], error, at)
+        found[name] = NodeStatus(name, states[node], device or None, version, run.updates_of[node], error, at)
     other_ends = {"running": "running", "interrupted": "stopped", "error": "failed", "unfinished": "killed"}
     return Status(
         run=str(run.folder),

@@ -31,7 +31,7 @@ _STILL_ONLINE_SECONDS = 2 * PARCEL_HEARTBEAT_SECONDS + 5  # as long as a SuperLi
 
 
 class Connection:
-    """`flags` are flower-supernode's. A call raises `Lost` if it is no use, and another RunError if the node must end."""
+    """`flags` are flower-supernode's. A call raises `Lost` if it is no use, or a RunError if the node must end."""
 
     def __init__(self, flags: Any) -> None:
         if flags.insecure and flags.authentication_keys:

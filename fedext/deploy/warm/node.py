@@ -6,19 +6,22 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import metadata
 from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import ConfigRecord, Context, Message, MessageType, RecordDict
 
+from fedext.deploy.warm import pipe
 from fedext.deploy.warm.connection import Connection
 from fedext.deploy.warm.keeper import Keeper, Limits
 from fedext.deploy.warm.mail import Mail
-from fedext.wire import fleet_api, flower
+from fedext.wire import about, fleet_api, flower
 from fedext.wire.direct import TIME_LIMIT
 from fedext.wire.flower import log
 from fedext.wire.freight import Incoming, Lost
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 60.0, 300.0
+_VERSION = metadata.version("fedext")
 _REST_SECONDS = 1.0
 _LOADING_SECONDS = 300.0  # more for a first task, or a slow device might never get past its imports
 _STATES_KEPT = 8  # of runs that are over: a later run of the same series goes on with one
@@ -29,6 +32,7 @@ _LAST_WORD_SECONDS = 5.0  # before a message expires, so that the server still t
 class _Run:
     keeper: Keeper
     context: Context
+    introduces_itself: bool = False
     heard_at: float = field(default_factory=time.monotonic)
     checked_at: float = field(default_factory=time.monotonic)
 
@@ -87,6 +91,8 @@ class WarmNode:
         started = run.heard_at = run.checked_at = time.monotonic()
         reply = self._handle(run, request, until)
         del request
+        if reply.has_content():
+            _introduce(run, reply, incoming.is_parcel)
         seconds = time.monotonic() - started
         try:
             self._mail.send(reply, incoming.is_parcel, seconds, expiry)
@@ -137,3 +143,11 @@ class WarmNode:
                 log.info("Run %d is over.", run_id)
                 self._runs.pop(run_id).keeper.close()
                 raise Lost("its run is over")
+
+
+def _introduce(run: _Run, reply: Message, is_for_fedext: bool) -> None:
+    """Speak for an app that does not name its device itself, as our client does."""
+    seen = flower.entries(reply.content).pop(pipe.DEVICE, {})
+    run.introduces_itself |= about.RECORD in reply.content
+    if is_for_fedext and reply.metadata.message_type == MessageType.TRAIN and not run.introduces_itself:
+        reply.content[about.RECORD] = ConfigRecord({**seen, "fedext": _VERSION})

@@ -6,6 +6,7 @@ from flwr.app import Context, Message, RecordDict
 
 from fedext.wire import fleet_api, flower, parcel
 
+DEVICE = "fedext-worker"  # a record that the worker adds to a reply, and the node takes out
 _LENGTH_BYTES = 8
 
 

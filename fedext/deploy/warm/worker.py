@@ -10,7 +10,7 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import NoReturn
 
-from flwr.app import Context, Message
+from flwr.app import ConfigRecord, Context, Message, RecordDict
 
 from fedext.deploy.warm import pipe
 from fedext.wire import fleet_api, flower, records
@@ -37,6 +37,8 @@ def _answer(app: Callable[[Message, Context], Message], code: int, request: Mess
         reply = app(request, context)
         if not isinstance(reply, Message):
             raise TypeError(f"The ClientApp must return a Message, not {type(reply).__name__}.")
+        if reply.has_content():
+            reply.content = RecordDict({**reply.content, pipe.DEVICE: ConfigRecord({"device": _device_in_use()})})
     except Exception as error:
         flower.log.error("The ClientApp has raised an exception.", exc_info=error)
         reply = _error_reply(request, code, error)
@@ -44,6 +46,13 @@ def _answer(app: Callable[[Message, Context], Message], code: int, request: Mess
         return pipe.frames_of(reply, context)
     except Exception as error:
         return pipe.frames_of(_error_reply(request, code, error), before)
+
+
+def _device_in_use() -> str:
+    """Of an app without PyTorch, it is not known."""
+    if (torch := sys.modules.get("torch")) is None:
+        return ""
+    return str(torch.cuda.get_device_name()) if torch.cuda.is_initialized() else "cpu"
 
 
 def _error_reply(request: Message, code: int, error: Exception) -> Message:

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,11 +35,11 @@ def steps_of(arrays):
     "Return the set of all that was added to any weight."
     return sorted({{float(x) for a in arrays.values() for x in np.unique(a.numpy() - np.arange(a.shape[0]))}})
 
-def train(grid, arrays, rounds, strategy=None, **options):
+def train(grid, arrays, rounds, strategy=None, kinds=("arrival", "failure", "late"), **options):
     events = []
     strategy = strategy or FedBuff(1, server_lr=1, fraction_evaluate=0)
     result = strategy.start(grid, arrays, rounds, on_event=events.append, log_train_metrics=True, **options)
-    return steps_of(result.arrays), [e for e in events if e["kind"] in ("arrival", "failure", "late")]
+    return steps_of(result.arrays), [e for e in events if e["kind"] in kinds]
 
 def ask(grid, do="", ttl=None):
     "As a ServerApp that knows nothing of fedext does."
@@ -121,8 +122,9 @@ def test_with_our_strategies_a_model_takes_a_few_requests_and_a_hung_task_ends_a
 
 
 def test_a_numpy_client_is_served(run):
-    steps, events = run("train(grid, model(5, 100_000), 3)", NUMPY_CLIENT)
-    assert (steps, [event["kind"] for event in events]) == ([3], ["arrival"] * 3)
+    steps, events = run("train(grid, model(5, 100_000), 3, kinds=('arrival', 'failure', 'device'))", NUMPY_CLIENT)
+    assert (steps, [event["kind"] for event in events]) == ([3], ["device", *["arrival"] * 3])
+    assert events[0]["fedext"] == metadata.version("fedext")
 
 
 @pytest.mark.transport
