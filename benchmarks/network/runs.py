@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.network.app import softmax
 from benchmarks.network.hosts import SERVER_ADDRESS, Hosts, running
@@ -58,12 +59,16 @@ class RealRun:
                 settings.write_text(settings.read_text().replace('data = "partition"', own))
                 stack.enter_context(running(host, *fedext, "node", device, log=out / f"{device.name}.log"))
             wait_for(lambda: (out / EVENTS_FILE).exists() and any(read_events(out)), 180, "the run to start")
+            before = psutil.cpu_times()
             if partition:
                 for seconds, is_up in ((partition[0], False), (partition[1] - partition[0], True)):
                     time.sleep(seconds)
                     hosts.connect(0, is_up)
             if process.wait(self.seconds + 120):
                 raise RuntimeError((out / "server.log").read_text())
+        after = psutil.cpu_times()
+        stolen = (after.steal - before.steal) / (sum(after) - sum(before))
+        print(f"{out.name}: a hypervisor kept back {stolen:.0%} of the cores' time.", flush=True)
 
     def account(self) -> str:
         """Hold the serial numbers that the nodes wrote down against those that went into the model."""
