@@ -5,29 +5,40 @@ all replies, none waits for a node, and what nobody will read is deleted. A node
 """
 
 import os
+import secrets
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Message
 
-from fedext.wire import fleet_api, flower
+from fedext.wire import fleet_api, flower, freight
 from fedext.wire.freight import LARGE_PIECE, PARCEL_HEARTBEAT_SECONDS, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
 from fedext.wire.peephole import DATABASE_VARIABLE, Peephole
 
-TIME_LIMIT, IS_FAST = "time-limit", "is-fast"  # the notes on a request's parcel, and on a reply's
 _SERVER = fleet_api.SUPERLINK_NODE_ID
 _WAITED_PER_PAUSE, _LONGEST_PAUSE_SECONDS = 10, 1.0
 _ROLL_CALL_SECONDS = 2.0  # the errors that a SuperLink makes itself are in its database only once they are asked for
 
 
+def _fresh_ids() -> deque[str]:
+    """Return ids for a node's small parcels, which take them in turn: a request, its reply, the next and its reply.
+
+    A SuperLink keeps a record of each id until two more requests have deleted it, or until the id is used again. So
+    this saves four requests of a task's seven. With one pair, a reply that is sent twice would answer the next task.
+    """
+    return deque(secrets.token_hex(32) for _ in range(4))
+
+
 @dataclass
 class _Task:
     request: Message
+    ticket: str = field(default_factory=lambda: secrets.token_hex(32))
     parcel: Outgoing | None = None
     id: str = ""  # once it is pushed
     reply: Incoming | None = None
@@ -40,13 +51,14 @@ class DirectGrid:
 
     def __init__(self, grid: Any, timeout: float | None) -> None:
         self._grid, self._client, self._run_id = grid, fleet_api.runtime_client(grid), grid.run.run_id
-        self._notes = {TIME_LIMIT: timeout} if timeout else {}
+        self._notes = {freight.TIME_LIMIT: timeout} if timeout else {}
         self._warm: set[int] = set()
         self._fast: set[int] = set()
         self._tasks: dict[int, _Task] = {}
-        self._last_replies: dict[int, str] = {}
+        self._ids: defaultdict[int, deque[str]] = defaultdict(_fresh_ids)
         database = os.getenv(DATABASE_VARIABLE)
         self._peephole = Peephole(Path(database), fleet_api.ANSWERED_MESSAGES) if database else None
+        self._answered: set[str] | None = None
         self._roll_call_at = 0.0
 
     def get_nodes(self) -> list[Any]:
@@ -62,7 +74,7 @@ class DirectGrid:
         if task is None or task.id or task.request.metadata.created_at != message.metadata.created_at:
             self._tasks[node] = task = _Task(message)
         if task.parcel or node in self._warm:
-            task.parcel = task.parcel or Outgoing.as_parcel(message, self._piece_for(node), self._notes)
+            task.parcel = task.parcel or self._pack(task, node)
             task.id = self._push(task.parcel)
         else:
             task.id = next(iter(self._grid.push_messages([message])), None) or ""
@@ -70,11 +82,15 @@ class DirectGrid:
             self._delete(task.id)
         return [task.id]
 
+    def is_worth_scouting(self) -> bool:
+        """This never blocks. One thread alone may call it."""
+        self._answered = self._peephole.look() if self._peephole else None
+        return self._answered != set() or time.monotonic() >= self._roll_call_at
+
     def scout(self) -> bool:
         """Look for the shells of replies. Say whether the SuperLink was troubled in vain, and so needs a rest."""
         awaited = {task.id: task for task in list(self._tasks.values()) if task.id and task.reply is None}
-        answered = self._peephole.look() if self._peephole else None
-        if answered is not None and time.monotonic() < self._roll_call_at:
+        if (answered := self._answered) is not None and time.monotonic() < self._roll_call_at:
             awaited = {name: awaited[name] for name in awaited.keys() & answered}
         else:
             self._roll_call_at = time.monotonic() + _ROLL_CALL_SECONDS
@@ -102,33 +118,37 @@ class DirectGrid:
                 now = time.monotonic()
                 task.not_before = now + min((now - task.announced_at) / _WAITED_PER_PAUSE, _LONGEST_PAUSE_SECONDS)
                 return []
-            reply = incoming.message()
+            if incoming.is_parcel and incoming.notes.get(freight.TICKET) != task.ticket:
+                raise Lost("one to an earlier task has taken its place")
+            reply, has_failed = incoming.message(), incoming.shell.metadata.src_node_id != node
         except Lost as problem:
+            has_failed = True
             reply = flower.error_reply(task.request, flower.REPLY_UNAVAILABLE, f"the reply is lost, as {problem}")
         flower.set_reply_to(reply, message_id)
         if self._tasks.get(node) is task:
-            self._clear(node)
+            self._clear(node, has_failed)
         if incoming.is_parcel:
-            (self._fast.add if incoming.notes.get(IS_FAST) else self._fast.discard)(node)
+            (self._fast.add if incoming.notes.get(freight.IS_FAST) else self._fast.discard)(node)
         return [reply]
 
     def forget(self, node: int) -> None:
         self._fast.discard(node)
-        self._clear(node)
+        self._clear(node, has_failed=True)
 
-    def _clear(self, node: int) -> None:
+    def _clear(self, node: int, has_failed: bool) -> None:
         """Take the node's message and its reply off the SuperLink, which would keep them until the run ends."""
         if (task := self._tasks.pop(node, None)) is None:
             return
-        spent = [task.parcel.tree.object_id if task.parcel else task.id, self._last_replies.pop(node, "")]
-        if task.reply and task.reply.has_objects:
-            spent.append(task.reply.id)
-        elif task.reply:  # its root may be on its way still
-            self._last_replies[node] = task.reply.id
-        threading.Thread(target=self._delete, args=spent, daemon=True).start()
+        spent = {task.parcel.tree.object_id if task.parcel else task.id, task.reply.id if task.reply else ""}
+        if has_failed:  # the node may answer yet
+            spent.update(self._ids.pop(node, ()))
+        if spent := spent - {"", *self._ids.get(node, ())}:
+            threading.Thread(target=self._delete, args=spent, daemon=True).start()
 
-    def _piece_for(self, node: int) -> int:
-        return LARGE_PIECE if node in self._fast else SMALL_PIECE
+    def _pack(self, task: _Task, node: int) -> Outgoing:
+        (ids := self._ids[node]).rotate(2)
+        notes = self._notes | {freight.TICKET: task.ticket, freight.REPLY_ID: ids[1]}
+        return Outgoing.as_parcel(task.request, LARGE_PIECE if node in self._fast else SMALL_PIECE, notes, ids[0])
 
     def _push(self, outgoing: Outgoing) -> str:
         answer = self._client.PushMessages(fleet_api.runtime_pb2.PushAppMessagesRequest(**outgoing.announcement))

@@ -2,7 +2,7 @@
 
 A SuperLink takes a shell with a tree of ids in one request, and then each object of the tree in another. Flower's
 own messages have objects for every record and array. A parcel has its outline in the shell, and its arrays too if
-they are small. Otherwise they are cut into numbered pieces, which are its only objects beside the root.
+they are small: it then has no objects. Otherwise they are cut into numbered pieces, of which the first is the root.
 """
 
 import secrets
@@ -22,8 +22,10 @@ from fedext.wire import fleet_api, flower, parcel, records
 PARCEL_HEARTBEAT_SECONDS = 30.125
 # At 256 kbit/s they take 8 s and 66 s. A SuperLink gives an upload up when no piece has come for 180 s.
 SMALL_PIECE, LARGE_PIECE = 2**18, 2**21
+# The notes on parcels. A ticket tells a request from all others, and its reply repeats it.
+TICKET, REPLY_ID, TIME_LIMIT, IS_FAST = "ticket", "reply-id", "time-limit", "is-fast"
 _INLINE_BYTES = 2**16  # a SuperLink reads every unanswered shell at each poll
-_LABEL, _NUMBER_BYTES = "fedext-parcel", 4
+_LABEL, _NUMBER_BYTES, _SALT_BYTES = "fedext-parcel", 4, 16
 
 
 class Lost(RunError):
@@ -57,18 +59,19 @@ class Outgoing:
         return cls(fleet_api.message_to_proto(shell), tree, objects)
 
     @classmethod
-    def as_parcel(cls, message: Message, piece_bytes: int, notes: Mapping[str, Any]) -> Self:
-        """`notes` are for the other end, and not for its app."""
+    def as_parcel(cls, message: Message, piece_bytes: int, notes: Mapping[str, Any], inline_id: str) -> Self:
+        """`notes` are for the other end, and not for its app. A parcel that has no pieces gets `inline_id`."""
         outline, data = parcel.pack(message.content)
-        is_inline = sum(map(len, data)) <= _INLINE_BYTES
-        makers: list[Callable[[], bytes]] = [partial(fleet_api.as_object, secrets.token_bytes())]
-        for number, views in enumerate(() if is_inline else parcel.cut(data, piece_bytes)):
-            makers.append(partial(_numbered, number, views))
-        objects = {fleet_api.object_id(make()): make for make in makers}
-        root, *pieces = objects
-        label = ConfigRecord({**notes, "outline": outline, "inline": b"".join(data) if is_inline else b""})
+        label, objects = ConfigRecord({**notes, "outline": outline, "inline": b""}), dict[str, Callable[[], bytes]]()
+        data.insert(0, secrets.token_bytes(_SALT_BYTES))  # so that no other message has this root
+        if sum(map(len, data)) <= _INLINE_BYTES:
+            label["inline"] = b"".join(data)
+        else:
+            makers = [partial(_numbered, *piece) for piece in enumerate(parcel.cut(data, piece_bytes))]
+            objects = {fleet_api.object_id(make()): make for make in makers}
+        root, *others = objects or [inline_id]
         flower.set_message_id(shell := flower.copy_message(message, RecordDict({_LABEL: label})), root)
-        tree = fleet_api.ObjectTree(object_id=root, children=[fleet_api.ObjectTree(object_id=one) for one in pieces])
+        tree = fleet_api.ObjectTree(object_id=root, children=[fleet_api.ObjectTree(object_id=one) for one in others])
         return cls(fleet_api.message_to_proto(shell), tree, objects)
 
 
@@ -85,9 +88,10 @@ class Incoming:
         label = records.config_records(self.shell.content).get(_LABEL) if self.shell.has_content() else None
         self.is_parcel = label is not None
         self.notes: dict[str, Any] = dict(label or {})
-        parts = tree.children if self.is_parcel else fleet_api.iterate_object_tree(tree)
-        self.lacking = dict.fromkeys(part.object_id for part in parts if not self.shell.has_error())
-        self.has_objects = bool(self.lacking)
+        parts = () if self.notes.get("inline") else fleet_api.iterate_object_tree(tree)
+        self.lacking = dict.fromkeys(part.object_id for part in parts)
+        if self.lacking and self.is_parcel:  # in the order of their upload
+            self.lacking = {self.id: None} | self.lacking
         self._contents: dict[str, bytes] = {}
 
     def fetch(self, pull: Callable[[Any], Any], node: int, name: str) -> int:
@@ -121,7 +125,8 @@ class Incoming:
         numbered = (fleet_api.from_object(self._contents.pop(name)) for name in list(self._contents))
         pieces = deque(memoryview(piece)[_NUMBER_BYTES:] for piece in sorted(numbered))
         pieces.append(memoryview(self.notes["inline"]))
-        return parcel.unpack(self.notes["outline"], parcel.reader(pieces))
+        (read := parcel.reader(pieces))(_SALT_BYTES)
+        return parcel.unpack(self.notes["outline"], read)
 
 
 def receipt(message_id: str, node: int, run_id: int) -> fleet_api.message_pb2.ConfirmMessageReceivedRequest:

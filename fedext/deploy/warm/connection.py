@@ -23,7 +23,9 @@ from fedext.wire.freight import PARCEL_HEARTBEAT_SECONDS, Lost
 _SILENCE_SECONDS = 30.0  # without a byte either way, however long the whole request takes
 _SLICE_BYTES = 2**16
 _KEEP_ALIVE_SECONDS = 60.0
-_BEAT_SECONDS = 20.0
+# A SuperLink gives a node up after a minute. With a task it must outlast a drop of its link, and without it can spare
+# the server, for which a heartbeat is as much work as a message.
+_BEAT_SECONDS, _IDLE_BEAT_SECONDS, _BEAT_TICK_SECONDS = 20.0, 46.0, 2.0
 _BELL_RETRY_SECONDS = 300.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 _TRIES_ON_A_FAULT = 10  # a busy database passes, but a call that the SuperLink cannot handle does not
@@ -44,7 +46,7 @@ class Connection:
         self._api, self._key = fleet_api.fleet_client(self._address, self._http, flags.authentication_keys, _Patient())
         self.node = fleet_api.Node()
         self._round_trips: deque[float] = deque(maxlen=16)
-        self._has_no_bell_until = 0.0
+        self._has_no_bell_until, self._beat_seconds = 0.0, _IDLE_BEAT_SECONDS
         self._leaving = threading.Event()
         self._dismissal: RunError | None = None
 
@@ -90,6 +92,14 @@ class Connection:
             if failures:
                 log.info("The SuperLink answers again.")
             return answer
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._beat_seconds = _BEAT_SECONDS
+        try:
+            yield
+        finally:
+            self._beat_seconds = _IDLE_BEAT_SECONDS
 
     def caller(self, name: str, until: float) -> Callable[[Any], Any]:
         return partial(self.call, name, until=until)
@@ -166,12 +176,15 @@ class Connection:
         request = fleet_api.heartbeat_pb2.SendNodeHeartbeatRequest(
             node=self.node, heartbeat_interval=PARCEL_HEARTBEAT_SECONDS
         )
-        pause = _BEAT_SECONDS
-        while not self._leaving.wait(pause * random.uniform(0.9, 1.1)):
+        # The first comes early, so that a fleet that has joined together does not beat together.
+        heard_at = time.monotonic() - random.uniform(0, _IDLE_BEAT_SECONDS)
+        while not self._leaving.wait(_BEAT_TICK_SECONDS):
+            if (now := time.monotonic()) < heard_at + self._beat_seconds:
+                continue
             try:
-                is_known, pause = self._api.SendNodeHeartbeat(request).success, _BEAT_SECONDS
+                is_known, heard_at = self._api.SendNodeHeartbeat(request).success, now
             except httpx.HTTPError as error:
-                is_known, pause = _status_of(error) != httpx.codes.UNAUTHORIZED, _LONGEST_RETRY_SECONDS
+                is_known = _status_of(error) != httpx.codes.UNAUTHORIZED
             except RuntimeError:  # the client was closed under it
                 return
             if not is_known:

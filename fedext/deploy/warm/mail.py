@@ -12,8 +12,7 @@ from flwr.app import Message, MessageType
 
 from fedext.core import keys
 from fedext.deploy.warm.connection import Connection
-from fedext.wire import records
-from fedext.wire.direct import IS_FAST
+from fedext.wire import flower, freight, records
 from fedext.wire.fleet_api import fleet_pb2
 from fedext.wire.freight import LARGE_PIECE, SMALL_PIECE, Incoming, Lost, Outgoing, receipt
 
@@ -74,13 +73,17 @@ class Mail:
         if not incoming.is_parcel:  # a parcel's sender does this itself
             thanks = receipt(incoming.id, connection.node.node_id, incoming.shell.metadata.run_id)
             connection.call("ConfirmMessageReceived", thanks, until)
-        return incoming.message()
+        request = incoming.message()
+        flower.set_message_id(request, incoming.notes.get(freight.TICKET, incoming.id))  # a parcel's own id comes again
+        return request
 
-    def send(self, reply: Message, as_parcel: bool, app_seconds: float, until: float) -> None:
+    def send(self, reply: Message, incoming: Incoming, app_seconds: float, until: float) -> None:
+        flower.set_reply_to(reply, incoming.id)
         piece = LARGE_PIECE if self._upload.is_fast else SMALL_PIECE
-        if as_parcel and reply.has_content():
+        if as_parcel := incoming.is_parcel and reply.has_content():
             self._report_transfers(reply)
-            outgoing = Outgoing.as_parcel(reply, piece, {IS_FAST: self._download.is_fast})
+            notes = {freight.TICKET: incoming.notes[freight.TICKET], freight.IS_FAST: self._download.is_fast}
+            outgoing = Outgoing.as_parcel(reply, piece, notes, incoming.notes[freight.REPLY_ID])
         else:
             outgoing = Outgoing.as_flowers(reply, piece)
         try:

@@ -16,9 +16,8 @@ from fedext.deploy.warm.connection import Connection
 from fedext.deploy.warm.keeper import Keeper, Limits
 from fedext.deploy.warm.mail import Mail
 from fedext.wire import about, fleet_api, flower
-from fedext.wire.direct import TIME_LIMIT
 from fedext.wire.flower import log
-from fedext.wire.freight import Incoming, Lost
+from fedext.wire.freight import TIME_LIMIT, Incoming, Lost
 
 _FIRST_CHECK_SECONDS, _LONGEST_CHECK_SECONDS = 60.0, 300.0
 _VERSION = metadata.version("fedext")
@@ -68,7 +67,8 @@ class WarmNode:
                 self._check_on(run_id)
         try:
             if incoming := self._mail.next():
-                self._answer(incoming)
+                with self._connection.working():
+                    self._answer(incoming)
         except Lost as problem:
             log.warning("A message is dropped, as %s.", problem)
             time.sleep(_REST_SECONDS)
@@ -84,7 +84,7 @@ class WarmNode:
             code = fleet_api.INVALID_FAB if isinstance(problem, _Unfit) else flower.REPLY_UNAVAILABLE
             log.warning("A message is refused, as %s.", problem)
             refusal = flower.error_reply(incoming.shell, code, f"the node refused the message, as {problem}")
-            self._mail.send(refusal, False, 0.0, expiry)
+            self._mail.send(refusal, incoming, 0.0, expiry)
             return
         limit = incoming.notes.get(TIME_LIMIT, math.inf) + (0 if run.keeper.is_warm else _LOADING_SECONDS)
         until = min(received + limit, expiry - min(_LAST_WORD_SECONDS, address.ttl / 10))
@@ -95,7 +95,7 @@ class WarmNode:
             _introduce(run, reply, incoming.is_parcel)
         seconds = time.monotonic() - started
         try:
-            self._mail.send(reply, incoming.is_parcel, seconds, expiry)
+            self._mail.send(reply, incoming, seconds, expiry)
         finally:
             run.keeper.tend(reply)
         outcome = f"failed: {flower.reason_of(reply)}" if reply.has_error() else "answered"

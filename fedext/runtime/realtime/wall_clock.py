@@ -24,7 +24,7 @@ from fedext.wire.legacy import Translator
 if TYPE_CHECKING:
     from fedext.wire.direct import DirectGrid
 
-_NODE_POLL_SECONDS = 1.0
+_NODE_POLL_SECONDS, _NODES_PER_SECOND = 1.0, 100  # a long list of nodes costs a SuperLink more
 _LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 _PAUSING_PER_POLLING = 4  # an empty pull costs a SuperLink about 10 ms, and it has the nodes to serve
 _LEAST_PATIENCE_SECONDS, _DEFAULT_PATIENCE_SECONDS = 60.0, 7200.0
@@ -138,9 +138,10 @@ class WallClock(Resumable):
 
     def _begin_sweep(self) -> None:
         started = self.now
-        if started - self._nodes_polled_at >= _NODE_POLL_SECONDS:
+        listing_seconds = len(self._roster.sessions) / _NODES_PER_SECOND if self._direct else 0
+        if started - self._nodes_polled_at >= max(_NODE_POLL_SECONDS, listing_seconds):
             self._poll_nodes()
-        if self._scout is not None:
+        if self._direct and self._scout and (self._direct.is_worth_scouting() or self._scout.is_away):
             asked = self.now
             if self._scout.ask():
                 self._polling_seconds = self.now - asked

@@ -18,8 +18,8 @@ from flwr.superlink.servicer.runtime import runtime_handlers
 
 from fedext.deploy.server.doorbell import Doorbell
 from fedext.wire import fleet_api, flower
-from fedext.wire.direct import IS_FAST, DirectGrid
-from fedext.wire.freight import PARCEL_HEARTBEAT_SECONDS, SMALL_PIECE, Outgoing
+from fedext.wire.direct import DirectGrid
+from fedext.wire.freight import IS_FAST, PARCEL_HEARTBEAT_SECONDS, REPLY_ID, SMALL_PIECE, TICKET, Outgoing
 from fedext.wire.peephole import DATABASE_VARIABLE
 from tests.helpers import record
 from tests.processes import wait_until
@@ -54,22 +54,31 @@ class Link:
         self.pulls.append(set(request.message_ids))
         return self._call("pull_messages", request)
 
-    def request(self, node):
+    def request(self, node, model=MODEL):
         with flower.server_identity():
-            request = Message(RecordDict({"arrays": MODEL}), node, "train")
+            request = Message(RecordDict({"arrays": model}), node, "train")
         request.metadata.__dict__["_run_id"] = self.run_id
         return request
 
-    def send(self, node):
-        return self.grid.push_messages([self.request(node)])[0]
+    def send(self, node, model=MODEL):
+        return self.grid.push_messages([self.request(node, model)])[0]
 
     def answer(self, node, content, **notes):
         """Announce a reply, and return what uploads each of its objects."""
         (request,) = self.state.get_message_ins(node, 1)
-        outgoing, session = Outgoing.as_parcel(Message(content, reply_to=request), SMALL_PIECE, notes), self.session()
+        label = request.content["fedext-parcel"]
+        notes |= {TICKET: label[TICKET]}
+        self.last = Outgoing.as_parcel(Message(content, reply_to=request), SMALL_PIECE, notes, label[REPLY_ID])
+        return self.announce(self.last)
+
+    def announce(self, outgoing):
+        session = self.session()
         self.state.store_message_and_object_tree(fleet_api.message_from_proto(outgoing.shell), outgoing.tree, session)
         store = partial(self.state.store_object, self.run_id, session)
         return [partial(store, name, make()) for name, make in outgoing.objects.items()]
+
+    def scout(self):
+        return self.grid.is_worth_scouting() and self.grid.scout()
 
     def session(self):
         return self.state.start_session(self.run_id)
@@ -89,11 +98,11 @@ def link(tmp_path, monkeypatch):
 def test_a_stalled_upload_keeps_nobody_waiting_and_nothing_is_left_behind(link):
     (slow, quick), content = link.nodes[:2], RecordDict({"arrays": record({"w": -np.arange(100_000.0)})})
     ids = {node: link.send(node) for node in (slow, quick)}
-    assert link.rows("objects") == 2 + 4, "the model is stored once"
+    assert link.rows("objects") == 2 + 3, "all but the first piece are stored once"
     *uploads, last = link.answer(slow, content)
     for upload in (*uploads, *link.answer(quick, RecordDict({"arrays": record({"w": np.ones(10**5)})}))):
         upload()
-    link.grid.scout()
+    link.scout()
     assert link.grid.pull_messages([ids[slow]]) == []
     assert [reply.metadata.src_node_id for reply in link.grid.pull_messages([ids[quick]])] == [quick]
     last()
@@ -106,9 +115,9 @@ def test_a_stalled_upload_keeps_nobody_waiting_and_nothing_is_left_behind(link):
 
 def test_the_superlink_is_asked_only_for_what_its_database_shows_and_now_and_then_for_all(link):
     ids = [link.send(node) for node in link.nodes[:3]]
-    assert not any(link.grid.scout() for _ in range(3))
+    assert not any(link.scout() for _ in range(3))
     link.answer(link.nodes[1], RecordDict({"metrics": MetricRecord({"n": 1})}))
-    link.grid.scout()
+    link.scout()
     assert link.pulls == [set(ids), {ids[1]}]
     assert [link.grid.has_news(node) for node in link.nodes[:3]] == [False, True, False]
 
@@ -123,6 +132,29 @@ def test_a_push_that_is_tried_again_is_delivered_once(link, monkeypatch):
     assert [message.metadata.message_id for message in link.state.get_message_ins(link.nodes[0], None)] == ids
 
 
+def test_small_parcels_take_their_ids_in_turn_and_no_reply_counts_for_another_task(link):
+    def outcome(message_id):
+        link.scout()
+        replies = link.grid.pull_messages([message_id])
+        return [flower.reason_of(one) if one.has_error() else one.content["metrics"]["n"] for one in replies]
+
+    node, small, replies = link.nodes[0], record({"w": [1.0]}), []
+    for number in range(6):
+        message_id = link.send(node, small)
+        if replies:  # the node sends its last reply again, as it did not hear that the SuperLink had it
+            link.announce(replies[-1])
+            assert outcome(message_id) == []
+        link.answer(node, RecordDict({"metrics": MetricRecord({"n": number})}))
+        replies.append(link.last)
+        assert outcome(message_id) == [number]
+    assert (link.rows("objects"), link.rows("object_push_session_roots")) == (4, 4)
+    message_id = link.send(node, small)
+    link.announce(replies[-2])
+    assert outcome(message_id) == ["the reply is lost, as one to an earlier task has taken its place"]
+    assert link.send(node, small) not in {reply.shell.metadata.reply_to_message_id for reply in replies}
+    assert wait_until(lambda: link.rows("objects") == 1, 20)
+
+
 def test_a_message_that_is_given_up_is_deleted(link):
     link.send(link.nodes[0])
     link.grid.forget(link.nodes[0])
@@ -132,12 +164,12 @@ def test_a_message_that_is_given_up_is_deleted(link):
 def test_pieces_grow_on_a_fast_link_and_shrink_after_a_failure(link):
     def pieces():
         message_id = link.send(node)
-        return message_id, len(link.state.object_store.get_object_tree(message_id).children)
+        return message_id, 1 + len(link.state.object_store.get_object_tree(message_id).children)
 
     node = link.nodes[0]
     message_id, first = pieces()
     link.answer(node, RecordDict(), **{IS_FAST: True})
-    link.grid.scout()
+    link.scout()
     link.grid.pull_messages([message_id])
     _, second = pieces()
     link.grid.forget(node)

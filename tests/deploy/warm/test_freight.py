@@ -28,8 +28,9 @@ def message_with(sizes):
 def stored(outgoing):
     """Flower's own store checks each object against its id."""
     store = InMemoryObjectStore()
-    for name in store.preregister(1, outgoing.tree):
-        store.put(name, outgoing.objects[name]())
+    store.preregister(1, outgoing.tree)
+    for name, make in outgoing.objects.items():
+        store.put(name, make())
     return store
 
 
@@ -52,7 +53,7 @@ def in_order(content):
 @given(st.lists(st.sampled_from([0, 1, 250, 16_352, 40_000]), max_size=5), st.sampled_from([250, 2**16, 2**18]))
 def test_a_parcel_arrives_as_it_was_sent(sizes, piece):
     message = message_with(sizes)
-    outgoing = Outgoing.as_parcel(message, piece, {"note": 1.5})
+    outgoing = Outgoing.as_parcel(message, piece, {"note": 1.5}, "a" * 64)
     incoming = fetched(outgoing, stored(outgoing))
     assert in_order(incoming.message().content) == in_order(message_with(sizes).content) == in_order(message.content)
     assert (incoming.is_parcel, incoming.notes["note"]) == (True, 1.5)
@@ -60,8 +61,8 @@ def test_a_parcel_arrives_as_it_was_sent(sizes, piece):
 
 def test_a_parcel_takes_one_object_for_each_piece_and_flowers_form_two_for_each_array():
     message = message_with([2000 + index for index in range(128)])  # 1.07 MB
-    assert len(Outgoing.as_parcel(message, 2**18, {}).objects) == 1 + 5
-    assert len(Outgoing.as_parcel(message_with([1000] * 4), 2**18, {}).objects) == 1
+    assert len(Outgoing.as_parcel(message, 2**18, {}, "a" * 64).objects) == 5
+    assert len(Outgoing.as_parcel(message_with([1000] * 4), 2**18, {}, "a" * 64).objects) == 0
     assert len(Outgoing.as_flowers(message, 2**18).objects) > 2 * 128
 
 
@@ -72,14 +73,14 @@ def test_flowers_form_keeps_to_the_size_of_a_piece():
     assert (incoming.is_parcel, incoming.message().content) == (False, message_with([10**6]).content)
 
 
-def test_tasks_of_one_version_share_their_pieces():
-    first, second = (Outgoing.as_parcel(message_with([10**5]), 2**18, {}).tree for _ in range(2))
+def test_tasks_of_one_version_share_all_pieces_but_the_first():
+    first, second = (Outgoing.as_parcel(message_with([10**5]), 2**18, {}, "a" * 64).tree for _ in range(2))
     assert first.object_id != second.object_id
-    assert list(first.children) == list(second.children)
+    assert list(first.children) == list(second.children) != []
 
 
 def test_a_parcel_without_one_of_its_pieces_is_lost():
-    outgoing = Outgoing.as_parcel(message_with([10**5]), 2**18, {})
+    outgoing = Outgoing.as_parcel(message_with([10**5]), 2**18, {}, "a" * 64)
     store = stored(outgoing)
     del outgoing.tree.children[0]
     with pytest.raises(Lost, match="cut short"):
@@ -88,7 +89,7 @@ def test_a_parcel_without_one_of_its_pieces_is_lost():
         fetched(outgoing, InMemoryObjectStore())
 
 
-@pytest.mark.parametrize("label", [{}, {"outline": b"\xff", "inline": b""}, {"outline": 3, "inline": "text"}])
+@pytest.mark.parametrize("label", [{}, {"outline": b"\xff", "inline": b"0"}, {"outline": 3, "inline": "text"}])
 def test_a_damaged_parcel_is_lost(label):
     message = message_with([])
     message.content = RecordDict({"fedext-parcel": ConfigRecord(label)})

@@ -10,7 +10,7 @@ from flwr.app import Message, MetricRecord, RecordDict
 
 from fedext.deploy.warm import connection, mail
 from fedext.wire import fleet_api, flower
-from fedext.wire.freight import LARGE_PIECE, SMALL_PIECE, Lost
+from fedext.wire.freight import LARGE_PIECE, REPLY_ID, SMALL_PIECE, TICKET, Lost
 from tests.helpers import record
 
 ROUND_TRIP = 0.1
@@ -68,14 +68,16 @@ def send(link, size):
         content = RecordDict({"arrays": record({"w": np.zeros(size // 8)}), "metrics": MetricRecord()})
         reply = Message(content, reply_to=Message(RecordDict(), 5, "train"))
     link.sizes.clear()
-    link.mail.send(reply, True, 0.0, math.inf)
+    asked = SimpleNamespace(id="", is_parcel=True, notes={TICKET: "", REPLY_ID: ""})
+    link.mail.send(reply, asked, 0.0, math.inf)
     return reply.content["metrics"]
 
 
 def test_an_upload_of_many_pieces_is_timed_at_the_links_rate(link):
     send(link, 12_600_000)
     told = send(link, 8)
-    assert told["upload-bytes"] / told["upload-seconds"] == pytest.approx(125_000, rel=1e-3)
+    waits = 48 * ROUND_TRIP  # between its 49 pieces
+    assert told["upload-seconds"] == pytest.approx(12_600_000 / 125_000 + waits, rel=0.005)
 
 
 def test_pieces_are_large_only_while_the_link_has_proved_fast(link):
@@ -93,7 +95,7 @@ def test_pieces_are_large_only_while_the_link_has_proved_fast(link):
 
 def test_an_update_outlasts_an_outage_and_a_busy_database_but_not_a_lasting_fault(link):
     link.errors = [None] * 20 + [503, 500, 500]
-    send(link, 8)
+    send(link, 10**5)
     assert (link.errors, len(link.sizes)) == ([], 1)
     link.errors = [500] * 100
     with pytest.raises(Lost, match="status 500"):
