@@ -17,7 +17,7 @@ from fedext.runs.history import read_history
 TARGET = Target("accuracy", at_least=0.9)
 RATES, STEPS = (0.25, 0.5, 1.0, 2.0, 4.0), (5, 10, 20, 40)
 ASSUMED_FLEET = Fleet.scripted(softmax.SECONDS_PER_STEP).replace(latency=0.25)
-SECONDS, PARTITION = 70, (3, 63)
+SECONDS, PARTITION = max(70, 600 * softmax.STEP_SECONDS), (3, 63)
 
 
 def median_time(strategy: str, setting: tuple[float, int], fleet: Fleet, data: dict[int, Path]) -> float:

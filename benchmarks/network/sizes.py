@@ -1,4 +1,7 @@
-"""Predicts a run from one with another size of model, on slow links. As root: python -m benchmarks.network.sizes"""
+"""Predicts a run from one with another size of model, on slow links.
+
+As root: STEP_SECONDS=0.05 python -m benchmarks.network.sizes
+"""
 
 import logging
 import tempfile

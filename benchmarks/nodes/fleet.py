@@ -2,9 +2,11 @@
 
 One node is a whole `fedext deploy node`. The others are in crowds, whose nodes come and go. Early in the run, the
 server is killed with all its processes. Later, a crowd and that node's worker are killed again and again.
+From a quarter of the run on, the SuperLink is kept on one core.
 """
 
 import argparse
+import os
 import signal
 import sys
 import tempfile
@@ -59,6 +61,12 @@ def mebibytes() -> dict[str, int]:
     return {role: p.memory_info().rss // 2**20 for role, p in processes() if role not in ("other", "crowds")}
 
 
+def keep_superlink_on_one_core() -> None:
+    """Its threads then stop passing Python's lock between cores."""
+    for thread in (thread for role, process in processes() if role == "SuperLink" for thread in process.threads()):
+        os.sched_setaffinity(thread.id, [min(os.sched_getaffinity(0))])
+
+
 def account(out: Path) -> str:
     """Hold the model against the log, and the log against what the nodes wrote down."""
     events = list(read_events(out / "busy"))
@@ -66,9 +74,11 @@ def account(out: Path) -> str:
     applied = [task for e in events if e["kind"] == "aggregate" for task in e["tasks"]]
     total, count = np.load(out / "busy" / "model.npz")["0"][:2] * BUFFER
     trained = {tuple(map(int, line.split())) for line in (out / "journal").read_text().splitlines()}
+    times = [e["time"] for e in events if e["kind"] == "aggregate"]
     failures = [e for e in events if e["kind"] in ("failure", "reject")]
     return "\n".join(
         [
+            f"Updates a second in the first tenth: {len(times) // 10 * BUFFER / times[len(times) // 10 - 1]:.1f}.",
             f"Updates in the model: {count:,.0f}. In the log: {len(applied):,}, of {len(set(applied)):,} tasks.",
             f"The model's sum of serial numbers less the log's: {total - sum(serials[task] for task in applied):.0f}.",
             f"Updates that no node wrote down: {len(serials.items() - trained)}.",
@@ -120,6 +130,7 @@ def main(out: Path, nodes: int, updates: int) -> None:
             else:
                 print(f"After {done():,} tasks, in MiB: {mebibytes()}", flush=True)
             if share == WEIGHED_AT[0]:
+                keep_superlink_on_one_core()
                 load, first = Load(), done()
         print(f"{(done() - first) / load.seconds:.1f} updates a second, in cores: {load.cores()}")
         if serving.wait(600):

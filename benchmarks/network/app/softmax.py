@@ -1,6 +1,7 @@
 """Softmax regression in NumPy: all nodes share one machine, so they must sleep and not compute."""
 
 import json
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -19,7 +20,8 @@ from fedext.runtime.settings import EvaluateFn
 from fedext.strategies import EventStrategy, FedBuff, FedCompass, FedOpt
 from fedext.wire import records
 
-SECONDS_PER_STEP = [0.05, 0.05, 0.05, 0.5]
+STEP_SECONDS = float(os.getenv("STEP_SECONDS", "0.25"))  # from the environment, since the nodes need it too
+SECONDS_PER_STEP = [STEP_SECONDS] * 3 + [10 * STEP_SECONDS]
 BATCH_SIZE = 16
 STRATEGIES: dict[str, Callable[..., EventStrategy[Any]]] = {
     "fedavg": FedOpt,

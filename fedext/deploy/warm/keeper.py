@@ -55,7 +55,7 @@ class Keeper:
     ) -> tuple[Message, Context]:
         """Return the reply and the new context, by `until` at the latest. `check` may raise, to call the task off."""
         if self._process.wait(0) is not None:  # while it was idle, which costs no task
-            self._replace("it has ended")
+            self._replace("has ended")
         started, answer = time.monotonic(), Future[tuple[Message, Context]]()
         errand = (self._opener, self._pipe, pipe.frames_of(request, context), answer)
         threading.Thread(target=_exchange, args=errand, daemon=True).start()
