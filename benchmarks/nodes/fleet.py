@@ -124,7 +124,8 @@ def main(out: Path, nodes: int, updates: int) -> None:
                     process.kill()
                 serving = stack.enter_context(started(serve, out / "server.log"))
             elif share in OTHERS_KILLED_AT:
-                for process in [victim, *(process for role, process in processes() if role == "worker")]:
+                victim.kill()
+                for process in [process for role, process in processes() if role == "worker"]:
                     process.kill()
                 victim = stack.enter_context(started(crowds[0], out / "crowds.log"))
             else:
