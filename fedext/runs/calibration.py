@@ -60,7 +60,7 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
     meter, nodes = WorkMeter(run.config), run.nodes_in_order()
     tasks = {node: run.finished[node] for node in nodes if node in run.finished}
     warm = {node: own for node, own in tasks.items() if any(task.timed for task in own)}
-    rows = [_row(run, node, meter, node in warm, with_link=bool(warm)) for node in tasks]
+    rows = [_row(run, node, meter, with_link=bool(warm)) for node in tasks]
     samples = {node: [_samples(own, way) for way in _RATES] for node, own in tasks.items()}
     doubts = {
         "Left out, as they finished no task": [node for node in nodes if node not in tasks],
@@ -86,10 +86,8 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
     return MeasuredFleet(rows, remarks)
 
 
-def _row(run: History, node: int, meter: WorkMeter, is_warm: bool, with_link: bool) -> dict[str, Any]:
-    """A warm node loads the app for its first task, and may do so again after an absence. Those tasks are set apart."""
-    everything, config = run.finished[node], run.config
-    tasks = [task for task in everything if not (is_warm and task.is_cold)] or everything
+def _row(run: History, node: int, meter: WorkMeter, with_link: bool) -> dict[str, Any]:
+    everything, tasks, config = run.finished[node], run.usual_tasks(node), run.config
     work, compute = [_work(task, meter, config) for task in tasks], [task.computing for task in tasks]
     fixed, per_step = _fit(work, compute)
     residues = [seconds - fixed for seconds in compute]
@@ -109,7 +107,7 @@ def _row(run: History, node: int, meter: WorkMeter, is_warm: bool, with_link: bo
         first = everything[0]
         usual = overhead + _transfers(first, paces) + _work(first, meter, config) * per_step
         row |= {name: 8 / paces[way] / 1e6 if paces[way] else math.inf for way, name in _RATES.items()}
-        row["startup_seconds"] = 0.0 if tasks is everything else max(first.seconds - usual, 0.0)
+        row["startup_seconds"] = 0.0 if first is tasks[0] else max(first.seconds - usual, 0.0)
     return row | _reliability(run, node)
 
 

@@ -129,6 +129,12 @@ class History:
     def config(self) -> Mapping[str, Any]:
         return keys.with_hyphens((self.settings.get("run_config") or {}) | (self.settings["train_config"] or {}))
 
+    def usual_tasks(self, node: int) -> list[Finished]:
+        """Leave out those for which a warm node may have loaded the app, unless it has done no others."""
+        tasks = self.finished[node]
+        is_warm = any(task.timed for task in tasks)
+        return [task for task in tasks if not (is_warm and task.is_cold)] or tasks
+
     @property
     def is_simulated(self) -> bool:
         return bool(self.settings["clock"] == "virtual")

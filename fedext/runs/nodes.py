@@ -37,8 +37,8 @@ class Speeds:
         for run in sorted(runs, key=lambda run: run.label.strategy):
             steps = standards.setdefault(devices_of(run), run.config).get(keys.LOCAL_STEPS)
             nodes, batch_size = found.setdefault(devices_of(run), {}), run.config.get(keys.BATCH_SIZE)
-            for node, tasks in run.finished.items():
-                for task in tasks[:_TASKS_LOOKED_AT]:
+            for node in run.finished:
+                for task in run.usual_tasks(node)[:_TASKS_LOOKED_AT]:
                     seconds = _as_standard(task, steps, batch_size or keys.DEFAULT_BATCH_SIZE)
                     is_special = bool(task.costs) or (task.compute_seconds is None and task.steps != steps)
                     nodes.setdefault(node, {}).setdefault(is_special, []).append(seconds)
@@ -135,9 +135,10 @@ def states(run: History) -> dict[int, str]:
 
 def _paces(run: History) -> tuple[dict[int, float], dict[int, float]]:
     """Return the seconds of each node's usual task and step. FedCompass and TimelyFL make tasks last alike."""
-    usual = {node: statistics.median(task.seconds for task in tasks) for node, tasks in run.finished.items()}
-    step = {}
-    for node, tasks in run.finished.items():
+    usual, step = {}, {}
+    for node in run.finished:
+        tasks = run.usual_tasks(node)
+        usual[node] = statistics.median(task.seconds for task in tasks)
         if paces := [task.compute_seconds / task.steps for task in tasks if task.compute_seconds and task.steps]:
             step[node] = statistics.median(paces)
     return usual, step

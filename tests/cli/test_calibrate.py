@@ -97,6 +97,18 @@ def test_a_slow_node_shows_even_if_its_tasks_are_cut_to_fit(tmp_path):
     ]
 
 
+def test_loading_the_app_does_not_make_a_warm_node_slow(tmp_path):
+    def look(event):
+        if event["kind"] == "aggregate":
+            seen[:] = health(read_history(tmp_path)).lines
+
+    app = client(lambda call: call.reply(compute_seconds=1, download_bytes=0, download_seconds=0))
+    seen, fleet = [], Fleet([Device(1), Device(1), Device(1, startup_seconds=5.5)])
+    play(FedBuff(1), fleet, app, max_seconds=8, out=tmp_path, watch=look)
+    assert sorted(line["Replies"] for line in seen)[0] == "2"
+    assert [(line["State"], line["Usual task"]) for line in seen] == [("ok", "1 s")] * 3
+
+
 def test_a_fleet_file_is_written_whole_or_not_at_all(tmp_path, monkeypatch, capsys):
     def fill_the_disk(path, rows):
         path.write_text("name,")
