@@ -8,6 +8,13 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.serverapp import Grid
 
 
+def finish_tasks_of(app):
+    """A run that ends leaves tasks going, which would show in a later test that watches the same app."""
+    for thread in threading.enumerate():
+        if thread.name == repr(app):
+            thread.join(60)
+
+
 class ThreadGrid(Grid):
     """Runs each message in a thread of its own, as Flower's simulation runtime would."""
 
@@ -28,7 +35,7 @@ class ThreadGrid(Grid):
             message.metadata.__dict__["_message_id"] = ids[-1]
             self.pushed.append(message)
             if not self.lose(message):
-                threading.Thread(target=self._handle, args=(message,), daemon=True).start()
+                threading.Thread(target=self._handle, name=repr(self.app), args=(message,), daemon=True).start()
         return ids
 
     def _handle(self, message):

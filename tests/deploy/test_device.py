@@ -21,7 +21,7 @@ from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import MODELS, linear
 from fedext.wire.flower import server_identity
-from tests.fake_grid import ThreadGrid
+from tests.fake_grid import ThreadGrid, finish_tasks_of
 from tests.helpers import client, play, record
 
 pytestmark = pytest.mark.usefixtures("assemble_at_once")
@@ -52,6 +52,7 @@ def test_a_device_keeps_its_data_and_its_model_until_the_file_changes(tmp_path, 
             request = Message(RecordDict({"arrays": first, "config": config}), 0, "train")
         return client_app.app(request, context).content["metrics"]["num-examples"]
 
+    finish_tasks_of(client_app.app)
     first, calls = BRIEF.recipe().client_app([], [], "cpu").initial_arrays(), []
     context = Context(1, 0, {"data": str(tmp_path / "own.npz"), "state-dir": str(tmp_path)}, RecordDict(), {})
     monkeypatch.setitem(MODELS, "linear", lambda *arguments: calls.append("model") or linear(*arguments))

@@ -17,6 +17,7 @@ from fedext.deploy.node import checkup
 from fedext.deploy.node.data import load_node_data
 from fedext.deploy.processes import free_port
 from fedext.wire.flower import server_identity
+from tests.fake_grid import finish_tasks_of
 from tests.helpers import arrays_of
 
 NEEDS = {"the server is away": None, "its own app": {}, "an experiment": {"task": ""}}
@@ -48,6 +49,7 @@ def test_the_deployed_client_does_on_a_gpu_what_a_new_client_for_each_task_does_
     def note(module, inputs):
         places.add(inputs[0].device.type)
 
+    finish_tasks_of(client_app.app)
     expected, places = tasks_in_a_row(anew, "cpu", tmp_path), set()
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         replies = tasks_in_a_row(client_app.app, "auto", tmp_path)
