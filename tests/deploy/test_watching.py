@@ -1,9 +1,10 @@
 """`fedext deploy status` and the Prometheus metrics, on runs that threads have made."""
 
+import gc
 import json
 import shutil
 import socket
-import tracemalloc
+import sys
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
@@ -164,6 +165,16 @@ def test_the_metrics_follow_a_run_and_count_nothing_twice_when_it_is_resumed(tmp
     assert {key: found[key] for key in expected} == expected
 
 
+def bytes_held_by(root):
+    """tracemalloc would also count other threads, and the interpreter's caches."""
+    found, waiting = {}, [root]
+    while waiting:
+        if id(one := waiting.pop()) not in found and not callable(one):
+            found[id(one)] = one
+            waiting += gc.get_referents(one)
+    return sum(map(sys.getsizeof, found.values()))
+
+
 def test_the_metrics_keep_nothing_for_each_update_and_read_no_line_twice(tmp_path):
     def append(versions):
         with (tmp_path / "events.jsonl").open("a") as log:
@@ -179,13 +190,11 @@ def test_the_metrics_keep_nothing_for_each_update_and_read_no_line_twice(tmp_pat
     metrics.catch_up()
     with (tmp_path / "events.jsonl").open("r+b") as log:
         log.write(b"?" * 1000)
-    tracemalloc.start()
     kept = []
     for versions in (range(201, 601), range(601, 2001)):
         append(versions)
         metrics.catch_up()
-        kept.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+        kept.append(bytes_held_by(metrics))
     assert kept[1] - kept[0] < 8 * 1400, "less than a pointer for each update"
     (updates,) = (family for family in metrics.collect() if family.name == "fedext_node_updates")
     assert [one.value for one in updates.samples if one.name.endswith("total")] == [10] * 200
