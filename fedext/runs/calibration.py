@@ -59,7 +59,7 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
         raise SettingError(f"No node has finished a task in {folder}, so there is nothing to measure yet.")
     meter, nodes = WorkMeter(run.config), run.nodes_in_order()
     tasks = {node: run.finished[node] for node in nodes if node in run.finished}
-    warm = {node: own for node, own in tasks.items() if any(task.timed for task in own)}
+    warm = {node: own for node, own in tasks.items() if run.is_warm(node)}
     rows = [_row(run, node, meter, with_link=bool(warm)) for node in tasks]
     samples = {node: [_samples(own, way) for way in _RATES] for node, own in tasks.items()}
     doubts = {

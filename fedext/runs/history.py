@@ -129,12 +129,6 @@ class History:
     def config(self) -> Mapping[str, Any]:
         return keys.with_hyphens((self.settings.get("run_config") or {}) | (self.settings["train_config"] or {}))
 
-    def usual_tasks(self, node: int) -> list[Finished]:
-        """Leave out those for which a warm node may have loaded the app, unless it has done no others."""
-        tasks = self.finished[node]
-        is_warm = any(task.timed for task in tasks)
-        return [task for task in tasks if not (is_warm and task.is_cold)] or tasks
-
     @property
     def is_simulated(self) -> bool:
         return bool(self.settings["clock"] == "virtual")
@@ -154,6 +148,14 @@ class History:
 
     def name_of(self, node: int) -> str:
         return self.names.get(node, str(node))
+
+    def is_warm(self, node: int) -> bool:
+        return any(task.timed for task in self.finished[node])
+
+    def usual_tasks(self, node: int) -> list[Finished]:
+        """Leave out those for which a warm node may have loaded the app, unless it has done no others."""
+        tasks, is_warm = self.finished[node], self.is_warm(node)
+        return [task for task in tasks if not (is_warm and task.is_cold)] or tasks
 
     def nodes_in_order(self) -> list[int]:
         return sorted(self.spans, key=lambda node: in_natural_order(self.name_of(node)))
