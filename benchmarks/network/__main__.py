@@ -12,7 +12,7 @@ from benchmarks.network.app import softmax
 from benchmarks.network.hosts import bad_network
 from benchmarks.network.runs import NODES, RealRun, write_data
 from fedext import Fleet, Target, simulate
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 
 TARGET = Target("accuracy", at_least=0.9)
 RATES, STEPS = (0.25, 0.5, 1.0, 2.0, 4.0), (5, 10, 20, 40)

@@ -10,13 +10,14 @@ from fedext.core.errors import SettingError
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.study import runner
 from fedext.experiment.study.live import only_our_warnings
-from fedext.experiment.study.tuning import SCORES_FILE
+from fedext.experiment.study.scores import SCORES_FILE
 from fedext.report import answer
 from fedext.report.publish import publish_study, refuse_foreign
 from fedext.runs import ranking
 from fedext.runs.formats import format_wait
-from fedext.runs.history import History, read_history
+from fedext.runs.history import History
 from fedext.runs.label import LABEL_FILE
+from fedext.runs.reading import read_history
 
 _LONG_SECONDS = 600
 

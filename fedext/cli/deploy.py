@@ -134,7 +134,7 @@ def node(arguments: argparse.Namespace) -> None:
 
 def _report(out: Path) -> None:
     from fedext.cli import output
-    from fedext.runs.history import read_history
+    from fedext.runs.reading import read_history
     from fedext.store.folder import RUN_FILE
 
     if (out / RUN_FILE).exists():

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from fedext.core.errors import SettingError
 from fedext.experiment.options.names import APP_STRATEGIES, is_same, strategy_name
-from fedext.experiment.options.spec import OPTIONS, Option, Spec
+from fedext.experiment.options.spec import OPTIONS, Option, Spec, several
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
@@ -46,7 +46,7 @@ def add_option(parser: "argparse._ActionsContainer", option: Option, usual: str 
     text = option.help + "; repeatable" * option.is_repeatable + (f" (default: {usual})" if usual else "")
     if option.metavar:
         parse = str if option.parse is strategy_name else option.parse  # a file may have names of its own
-        action = "append" if option.is_repeatable else "store"
+        action = "append" if option.is_repeatable or option.others else "store"
         how = {"action": action, "type": parser_for(parse), "metavar": option.metavar} | how
     else:
         how = {"action": "store_const", "const": True}
@@ -71,6 +71,8 @@ def spec_from(
 ) -> Spec:
     """`own` holds the defaults of options that this command heeds, although real devices do not."""
     given = {name: value for name in (*OPTIONS, "resume") if (value := getattr(arguments, name, None)) is not None}
+    for option in (option for option in OPTIONS.values() if option.others and option.name in given):
+        given |= several(option, given[option.name])
     if arguments.experiment is not None:
         given = _over_file(arguments, given)
     if "app" in given:

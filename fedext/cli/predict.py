@@ -65,7 +65,7 @@ def export(arguments: argparse.Namespace) -> None:
 
 def _open(arguments: argparse.Namespace) -> "Run":
     from fedext.prediction.run import load_run
-    from fedext.runs.history import read_history
+    from fedext.runs.reading import read_history
     from fedext.store.files import refuse_existing
     from fedext.store.folder import EVENTS_FILE
 

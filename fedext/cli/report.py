@@ -65,7 +65,7 @@ def report(arguments: argparse.Namespace) -> None:
 
 def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["History"]:
     from fedext.runs.finding import find_runs
-    from fedext.runs.history import read_history
+    from fedext.runs.reading import read_history
 
     runs, better = [read_history(folder) for folder in find_runs(folders)], arguments.better
     if arguments.target is not None:

@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from fedext.clients.batches import PADDING, Batch, Batches
+from fedext.clients.metrics import Metric
 from fedext.clients.models import keeping_modes, without_cudnn
 from fedext.core.errors import SettingError
 
@@ -18,6 +20,8 @@ Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
 _EVALUATION_BATCH, _TRANSFORMER_BATCH = 256, 32
 _MOST_OUTPUTS_AT_ONCE = 2**25  # a language model has one for each word of its vocabulary, at each position
+_MOST_OUTPUTS_KEPT = 2**28
+_NO_METRICS: Mapping[str, Metric] = MappingProxyType({})
 _LARGEST_EXPONENT = 700.0  # of a float64
 
 
@@ -122,9 +126,9 @@ def measure(
     return float(value.detach()), {name: g.to_dense() for name, g in zip(parameters, gradients, strict=True)}
 
 
-def score(model: nn.Module, data: Batches, loss: Loss) -> dict[str, float]:
+def score(model: nn.Module, data: Batches, loss: Loss, metrics: Mapping[str, Metric] = _NO_METRICS) -> dict[str, float]:
     """Return the mean loss and, for a classifier, the accuracy. One of sequences also has a perplexity."""
-    return scores_on(model, all_batches(model, data), loss)
+    return scores_on(model, all_batches(model, data), loss, metrics)
 
 
 def all_batches(model: nn.Module, data: Batches) -> Iterator[tuple[Batch, int]]:
@@ -141,13 +145,18 @@ def all_batches(model: nn.Module, data: Batches) -> Iterator[tuple[Batch, int]]:
 
 
 @torch.no_grad()
-def scores_on(model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss) -> dict[str, float]:
+def scores_on(
+    model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss, metrics: Mapping[str, Metric] = _NO_METRICS
+) -> dict[str, float]:
     """The results are those of one batch that holds everything. The model is left in evaluation mode."""
     model.eval()
     total_loss, total_weight, correct, labelled, surprise, tokens = 0.0, 0.0, 0, 0, 0.0, 0
+    kept: list[tuple[torch.Tensor, torch.Tensor]] = []
     for batch, size in batches:
         outputs, weight = forward(model, batch[0]), float(size)
         scores, targets = _lined_up(model, outputs, batch, loss)
+        if metrics:
+            _keep(kept, scores, targets, option_of(loss, "ignore_index", PADDING))
         if _classifies(scores, targets) and (loss is classification_loss or not batch[1].is_floating_point()):
             known = (targets >= 0) & (targets < scores.shape[1]) & (targets != option_of(loss, "ignore_index", PADDING))
             correct += int((scores.argmax(1) == targets)[known].sum())
@@ -163,7 +172,26 @@ def scores_on(model: nn.Module, batches: Iterable[tuple[Batch, int]], loss: Loss
             total_weight += weight
     results = {"loss": total_loss / total_weight} if total_weight else {}
     results |= {"perplexity": perplexity_of(surprise / tokens)} if tokens else {}
-    return results | ({"accuracy": correct / labelled} if labelled else {})
+    results |= {"accuracy": correct / labelled} if labelled else {}
+    whole = [torch.cat(parts) for parts in zip(*kept, strict=True)]
+    return results | {name: _value_of(name, metric(*whole)) for name, metric in metrics.items() if whole}
+
+
+def _keep(kept: list[tuple[torch.Tensor, torch.Tensor]], scores: Any, targets: Any, padding: int) -> None:
+    if not (isinstance(scores, torch.Tensor) and isinstance(targets, torch.Tensor)):
+        raise SettingError("A metric needs outputs and targets that are tensors. Measure it in an evaluate_fn instead.")
+    if scores.ndim == 2 and _classifies(scores, targets):
+        scores, targets = scores[targets != padding], targets[targets != padding]
+    kept.append((scores.float().cpu(), targets.cpu()))
+    if len(kept) * kept[0][0].numel() > _MOST_OUTPUTS_KEPT:
+        raise SettingError(f"A metric needs all outputs at once, and at most {_MOST_OUTPUTS_KEPT:,}. Test on less.")
+
+
+def _value_of(name: str, returned: Any) -> float:
+    try:
+        return float(returned)
+    except (TypeError, ValueError, RuntimeError):
+        raise SettingError(f"The metric {name} must return one number, not {returned!r:.60}.") from None
 
 
 def perplexity_of(surprise: float) -> float:

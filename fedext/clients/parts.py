@@ -161,6 +161,14 @@ def personal_arrays(state: RecordDict) -> ArrayRecord | None:
     return stored if isinstance(stored, ArrayRecord) else None
 
 
+def keep_personal(model: torch.nn.Module, state: RecordDict) -> None:
+    frozen = frozen_in(model)
+    arrays = {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}
+    # No server checks this model, and a NaN in it would stay for good.
+    if not any(tensor.isnan().any() for tensor in arrays.values()):
+        state[PERSONAL_KEY] = to_record(arrays)
+
+
 def personal_step(
     v: torch.Tensor, gradient: torch.Tensor, w: torch.Tensor, tie: torch.Tensor | float, rate: float
 ) -> torch.Tensor:
@@ -196,11 +204,7 @@ class Personal(Part):
                 v.copy_(personal_step(v, gradient.to_dense(), self._shared[name], self._ties[name], self._rates[name]))
 
     def finish(self) -> None:
-        frozen = frozen_in(self._model)
-        arrays = {name: tensor for name, tensor in self._model.state_dict().items() if name not in frozen}
-        # No server checks this model, and a NaN in it would stay for good.
-        if not any(tensor.isnan().any() for tensor in arrays.values()):
-            self.training.state[PERSONAL_KEY] = to_record(arrays)
+        keep_personal(self._model, self.training.state)
 
 
 def fisher_diagonal(training: Training, examples: int) -> dict[str, torch.Tensor]:

@@ -16,6 +16,7 @@ from torch.utils.data import Dataset
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.factories import SharedBase, WholeModels
 from fedext.clients.losses import Loss, all_batches, classification_loss, placed, score
+from fedext.clients.metrics import Metric
 from fedext.clients.models import copy_of
 from fedext.clients.mods import compression_mod
 from fedext.clients.stacked.examination import CannotStack, StackableModel
@@ -72,6 +73,8 @@ class TorchClient(ClientApp):
         Shorten each step's gradient to this L2 norm.
     mixed_precision
         Train under `torch.autocast` in "bfloat16" or "float16".
+    metrics
+        Further scores of an evaluation, by name. Each is a function of (outputs, targets) for a whole test set.
     """
 
     def __init__(
@@ -90,6 +93,7 @@ class TorchClient(ClientApp):
         exchange: Literal["all", "trainable"] = "all",
         clip_norm: float | None = None,
         mixed_precision: Literal["bfloat16", "float16"] | None = None,
+        metrics: Mapping[str, Metric] | None = None,
     ) -> None:
         super().__init__(mods=[*([] if compression_mod in mods else [compression_mod]), *mods])
         if not callable(model):
@@ -108,7 +112,9 @@ class TorchClient(ClientApp):
         self._data, self._test_data, self._collate = data, test_data, collate
         self._loss, self._optimizer, self._device = loss, optimizer, device
         self._stack, self._has_mods = checks.one_of("stack", stack, [None, True, False]), bool(mods)
-        self._parts = with_own(parts)
+        if not (isinstance(metrics or {}, Mapping) and all(map(callable, (metrics or {}).values()))):
+            raise SettingError('metrics must hold functions of (outputs, targets) by name, such as {"kappa": kappa}.')
+        self._parts, self._metrics = with_own(parts), dict(metrics or {})
         self.train()(self._train)
         self.evaluate()(self._evaluate)
 
@@ -209,7 +215,7 @@ class TorchClient(ClientApp):
 
     def _score(self, model: nn.Module, data: Batches) -> dict[str, float]:
         with self._options.autocast(device := pick_device(self._device)):
-            return score(model, data, placed(self._loss, device))
+            return score(model, data, placed(self._loss, device), self._metrics)
 
     def _model_of(self, request: Message) -> nn.Module:
         device = pick_device(self._device)

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, Context
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fedext.clients.baselines import Alone, Corrected, MeasuredReach, MeasuredUtility
 from fedext.clients.batches import Batch
 from fedext.clients.loaders import LoaderBatches
 from fedext.clients.losses import Loss, placed
@@ -32,7 +33,10 @@ from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 
 # In the order of their building: the later ones read the rate and what is frozen.
-PARTS: Sequence[type[Part]] = (ScaledRate, Frozen, Probe, Proximal, MeasuredStart, MeasuredEnds, Personal)
+PARTS: Sequence[type[Part]] = (
+    *(Alone, ScaledRate, Frozen, Probe, Proximal, MeasuredStart, MeasuredEnds, Personal),
+    *(Corrected, MeasuredReach, MeasuredUtility),
+)
 
 
 def train(

@@ -1,5 +1,6 @@
 """How a strategy's updates become one step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fedext.core.arrays import BLOCK_SIZE, Tensor, blocks, difference, widen
@@ -40,6 +41,9 @@ class Buffer:
             else:
                 self.carried[name] = value
 
+    def seal(self, secret: Callable[[], int], size: int) -> None:
+        """No more updates will come, of the `size` that were wanted. A private buffer now adds its noise."""
+
     def mean_delta(self, scale: float = 1.0) -> dict[str, Tensor]:
         """Return the summed deltas over the summed weights. Discounts are not divided out."""
         return {name: total * (scale / self.weights[name]) for name, total in self.deltas.items()}
@@ -69,6 +73,10 @@ class Buffer:
 @dataclass(frozen=True)
 class Aggregator:
     """The mean. Another rule derives from this, and makes a `Buffer` of its own kind: a dataclass of plain data."""
+
+    @property
+    def nodes_needed(self) -> int:
+        return 1
 
     def new_buffer(self) -> Buffer:
         return Buffer()

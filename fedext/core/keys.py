@@ -39,7 +39,17 @@ GRADIENT_CHANGE = "gradient-change"
 SEND_GRADIENT = "send-gradient"
 GRADIENT = "gradient"
 
+# SCAFFOLD's correction, FedNova's measure of a task's length, and Oort's of its losses.
+ADD_CORRECTION = "add-correction"
+CORRECTION = "correction"
+STEP_RATE = "step-rate"
+MEASURE_REACH = "measure-reach"
+REACH = "reach"
+MEASURE_UTILITY = "measure-utility"
+UTILITY = "utility"
+
 # Personal models.
+TRAIN_ALONE = "train-alone"
 PERSONAL_LAMBDA = "personal-lambda"
 PERSONAL_LR_SCALE = "personal-lr-scale"
 FISHER_EXAMPLES = "fisher-examples"
@@ -60,6 +70,7 @@ FROZEN_DIGEST = "frozen-digest"
 # What a VirtualGrid tells the clients of a runtime that is not its own.
 VIRTUAL_DEVICE = "virtual-device"
 VIRTUAL_SEED = "virtual-seed"
+FAULT = "simulated-fault"  # in a node's config
 
 # In real time: the run, however often it is resumed, and the message, however often it is sent.
 RUN_KEY = "run-key"

@@ -1,5 +1,6 @@
 """A strategy as a state machine, and all that it may know of the run."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from fedext.core import checks, keys
 from fedext.core.arrays import Arrays, Layout
 from fedext.core.events import Drop, Send, Stop, Task, Timer, Update, Version
+from fedext.core.ranges import Ranges
 from fedext.core.selection import NodeSet, Selector
 from fedext.core.stored import EDITION_KEY
 
@@ -41,6 +43,7 @@ class Run:
     resting: set[int] = field(default_factory=set)
     selector: Selector = field(default_factory=Selector)
     selection: Any = None
+    is_repeatable: bool = True
 
     def __post_init__(self) -> None:
         self.selection = self.selector.initial_state()
@@ -53,6 +56,10 @@ class Run:
     @property
     def free_slots(self) -> int:
         return self.concurrency - self.running
+
+    def secret(self) -> int:
+        """Return a seed for noise. A simulation can repeat it. On real nodes nobody can, not from a checkpoint either."""
+        return (self.rng.getrandbits if self.is_repeatable else secrets.randbits)(128)
 
     def draw(self, count: int, excluding: Collection[int] = ()) -> list[int]:
         """Pick up to `count` idle nodes: uniformly, unless the strategy has a selector."""
@@ -79,6 +86,11 @@ class Machine(ABC, Generic[State]):
     state: State
     concurrency: int | None = None
     defaults_edition: int | None = None  # set by one that relies on a default which release 0.1.0 did not have
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> Ranges:
+        """Return the values that `--tune` may try for each parameter, in order, when this many nodes train at once."""
+        return {}
 
     def keep_former_defaults(self) -> None:
         """Give the arguments that were left out the meaning that they had in release 0.1.0."""

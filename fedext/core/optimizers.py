@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedext.core import checks
+from fedext.core import checks, ranges
 from fedext.core.arrays import Arrays, Tensor
 from fedext.core.errors import SettingError
 
@@ -57,6 +57,10 @@ class Momentum(ServerOptimizer):
         super().__post_init__()
         checks.number("beta", self.beta, at_least=0, below=1)
 
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"beta": ranges.MOMENTA[1:]}
+
     def _direction(self, name: str, g: Tensor, moments: Moments) -> Tensor:
         if self.beta == 0:
             return g
@@ -76,6 +80,10 @@ class _Adaptive(ServerOptimizer):
         checks.number("tau", self.tau, above=0)
         if self.initial_variance is not None:
             checks.number("initial_variance", self.initial_variance, at_least=0)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"lr": ranges.rates(0.002, 0.5), "tau": (1e-5, 1e-4, 1e-3, 1e-2)}
 
     def _direction(self, name: str, g: Tensor, moments: Moments) -> Tensor:
         initial = self.tau**2 if self.initial_variance is None else self.initial_variance

@@ -67,9 +67,8 @@ def digestible_repr(*first_released: str) -> Callable[[Any], str]:
     @lru_cache
     def later_fields(kind: Any) -> list[tuple[str, Any]]:
         former = former_values(kind)
-        return [
-            (field.name, former[field.name]) for field in dataclasses.fields(kind) if field.name not in first_released
-        ]
+        shown = (field.name for field in dataclasses.fields(kind) if field.repr)
+        return [(name, former[name]) for name in shown if name not in first_released]
 
     def represent(value: Any) -> str:
         text = template.format(*values_of(value))

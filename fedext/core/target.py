@@ -8,6 +8,8 @@ from fedext.core import checks
 from fedext.core.errors import SettingError
 
 PERSONAL = "personal-"  # before the name of a metric of the nodes' own models
+WORST = "worst-tenth-"  # and before one for the mean of the tenth of the nodes that do worst
+ON_CLIENTS = (PERSONAL, WORST)
 ASK_DIRECTION = "The name {} does not tell which values are better. Add --better lower or --better higher."
 # Whole words, in a name that has been cut into them.
 _FAULT = r"(?!gloss|floss|terror)[a-z]*(loss(es)?|errors?)|err"

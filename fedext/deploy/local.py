@@ -18,8 +18,8 @@ from fedext.experiment.options.file import table_path
 from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import LOCAL_NODES, Spec
 from fedext.experiment.setup.trial import make_fleet
-from fedext.runs.history import read_history
 from fedext.runs.label import LABEL_FILE
+from fedext.runs.reading import read_history
 from fedext.store.folder import RUN_FILE
 
 _MAX_NODES = 1000

@@ -13,6 +13,7 @@ from fedext.core.errors import SettingError
 from fedext.deploy.brief import CONFIG_KEY, SCHEDULE_KEY, Brief
 from fedext.deploy.server.relay import SETTING_ERROR
 from fedext.experiment.options.file import read_experiment
+from fedext.experiment.options.names import YARDSTICKS
 from fedext.experiment.options.spec import CONDITIONS, Spec
 from fedext.experiment.setup import inputs
 from fedext.experiment.setup.candidates import Candidate, candidates
@@ -40,14 +41,16 @@ class Deployment(DataTrial):
             references.search_in(spec.code_dir)
         live.check(spec)
         self._candidate, *others = candidates(spec, spec.strategies[0])
-        if others or spec.lists.keys() & CONDITIONS:
+        if self._candidate.kind in YARDSTICKS:
+            raise SettingError(f"{self._candidate.name} is a reference for a simulated comparison. Deploy another.")
+        if others or spec.lists.keys() & CONDITIONS or spec.conditions:
             raise SettingError(
                 "A deployment takes one value for each setting, not lists. Sweep them with 'fedext compare', and "
                 "deploy the best.toml that it writes."
             )
         # The real devices take the place of these.
         spec = dataclasses.replace(
-            spec, device="cpu", fleet="equal", availability=None, bandwidth=None, step_time="given"
+            spec, device="cpu", fleet="equal", availability=None, bandwidth=None, step_time="given", faulty=None
         )
         data = inputs.load_data(spec)
         if devices and not spec.clients:

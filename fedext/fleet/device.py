@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain, count, repeat
 from typing import Any
 
@@ -167,6 +167,8 @@ class Device:
     step_gflop
         What `fedext.clients.count_gflop` gives for the step that `seconds_per_step` is for. It changes no time by
         itself, and lets `Fleet.with_step_cost` work out that of another model.
+    watts, link_watts
+        Its power during a task, and in the place of that while it transfers. They change no time and no model.
     """
 
     seconds_per_step: float | Sequence[float]
@@ -184,6 +186,8 @@ class Device:
     seconds_per_task: float = 0.0
     startup_seconds: float = 0.0
     step_gflop: float | None = None
+    watts: float | None = field(default=None, repr=False)
+    link_watts: float | None = field(default=None, repr=False)
 
     __repr__ = digestible_repr(
         *("seconds_per_step", "down_mbps", "up_mbps", "batch_size", "latency", "disturbance", "link_variation"),
@@ -194,6 +198,12 @@ class Device:
         for name in ("seconds_per_task", "startup_seconds"):
             checks.number(name, getattr(self, name), at_least=0)
         checks.optional_positive("step_gflop", self.step_gflop)
+        if self.link_watts is not None and self.watts is None:
+            raise SettingError(
+                "link_watts is the power while a device transfers. Give watts too, for while it computes."
+            )
+        for name in ("watts", "link_watts") if self.watts is not None else ():
+            checks.number(name, getattr(self, name) or 0, at_least=0)
         speeds = self.seconds_per_step
         floor: dict[str, Any] = {"at_least" if self.seconds_per_task else "above": 0}
         if isinstance(speeds, Iterable) and not isinstance(speeds, str):

@@ -22,7 +22,7 @@ TRAINING_OVER_INFERENCE = 3
 _PER_STEP, _PER_SAMPLE, _PER_TASK = _FORMS = "seconds_per_step", "compute_ms_per_sample", "seconds_per_task"
 _AMOUNTS = ("compute_sd", "overhead_seconds", "overhead_sd", "offline_seconds")
 _OPTIONAL = ("batch_size", "dropout", "online_seconds", *_AMOUNTS)
-_COUNT, _LATER = "count", ("startup_seconds", "step_gflop")
+_COUNT, _LATER = "count", ("startup_seconds", "step_gflop", "watts", "link_watts")
 
 
 class FleetFile:
@@ -130,6 +130,8 @@ def _device(row: Mapping[str, float], link: Mapping[str, Any]) -> Device:
         seconds_per_task=row.get(_PER_TASK, 0.0),
         startup_seconds=row.get("startup_seconds", 0.0),
         step_gflop=row.get("step_gflop"),
+        watts=row.get("watts"),
+        link_watts=row.get("link_watts"),
     )
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
+from fedext.grids.faults import spoil
 from fedext.grids.jobs import Host, Job, Outcome, OwnClient, Stacker, StackMember, inside_simulate
 from fedext.grids.seeding import seeded
 from fedext.wire import flower, legacy, records
@@ -133,12 +134,12 @@ def _evenly(members: list[StackMember]) -> list[list[StackMember]]:
 
 def execute(app: ClientApp, job: Job) -> Outcome:
     """Run a job, and do for any app what `compression_mod` does on a real node."""
-    if (unpacked := Unpacked.of(job.request)) is None:
-        return _in_its_layout(app, job)
-    return _packed(_in_its_layout(app, replace(job, request=unpacked.request)), unpacked, job)
+    unpacked = Unpacked.of(job.request)
+    return _as_sent(_in_its_layout(app, replace(job, request=unpacked.request) if unpacked else job), unpacked, job)
 
 
-def _packed(outcome: Outcome, unpacked: Unpacked | None, job: Job) -> Outcome:
+def _as_sent(outcome: Outcome, unpacked: Unpacked | None, job: Job) -> Outcome:
+    spoil(outcome.reply, unpacked.request if unpacked else job.request, job)
     if unpacked is None or outcome.reply.has_error():
         return outcome
     state = records.detach(job.context.state) if outcome.state is None else outcome.state
@@ -160,7 +161,7 @@ def execute_stack(stacker: Stacker, members: Sequence[StackMember | None]) -> li
     """Return None if that fails. The jobs must then run one by one, so that the fault falls on the right one."""
     try:
         replies, jobs = stacker.train(members), [member.job for member in members if member]
-        return [_packed(Outcome(r, None), Unpacked.of(job.request), job) for r, job in zip(replies, jobs, strict=True)]
+        return [_as_sent(Outcome(r, None), Unpacked.of(job.request), job) for r, job in zip(replies, jobs, strict=True)]
     except Exception:
         flower.log.debug("A stack of %d tasks failed.", len(members), exc_info=True)
         return None

@@ -82,8 +82,8 @@ class Timeline(Resumable):
         self.now = 0.0
         self._host, self._fleet, self._seed = host, fleet, seed
         self._meter = WorkMeter(run_config)
-        self._nodes = host.node_ids(len(fleet))
-        self._devices = {node: device for device, node in enumerate(self._nodes)}
+        self.nodes = host.node_ids(len(fleet))
+        self._devices = {node: device for device, node in enumerate(self.nodes)}
         self._entries = 0
         self._heap: list[_Entry] = []
         self._unfetched: dict[str, tuple[Message, int]] = {}  # what the host holds, with its seed
@@ -106,10 +106,10 @@ class Timeline(Resumable):
         return not self._heap
 
     def snapshot(self) -> dict[str, Any]:
-        return super().snapshot() | {"nodes": sum(self._nodes)}
+        return super().snapshot() | {"nodes": sum(self.nodes)}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        if saved["nodes"] != sum(self._nodes):
+        if saved["nodes"] != sum(self.nodes):
             raise SettingError("The wrapped Grid's nodes are not those of the checkpoint. To resume, use simulate.")
         super().restore(saved)
         for index, taken in self._changes_taken.items():
@@ -120,7 +120,7 @@ class Timeline(Resumable):
             self._host.submit(flower.copy_message(request, request.content), seed)
 
     def online_nodes(self) -> list[int]:
-        return [node for device, node in enumerate(self._nodes) if device not in self._offline]
+        return [node for device, node in enumerate(self.nodes) if device not in self._offline]
 
     def send(self, request: Message) -> None:
         device = self._devices.get(request.metadata.dst_node_id)
@@ -277,14 +277,14 @@ class Timeline(Resumable):
     def _join(self, device: int) -> Joined:
         self._offline.remove(device)
         self._schedule_change(device, _Rank.LEAVE, _Step.LEAVE)
-        return Joined(self.now, self._nodes[device])
+        return Joined(self.now, self.nodes[device])
 
     def _leave(self, device: int) -> Left:
         self._offline.add(device)
         self._schedule_change(device, _Rank.JOIN, _Step.JOIN)
         if (task := self._tasks.get(device)) and task.arrival > self.now:
             self._next_step(task, self.now, _Rank.ARRIVE, _Step.CUT_OFF)
-        return Left(self.now, self._nodes[device])
+        return Left(self.now, self.nodes[device])
 
     def _schedule_change(self, device: int, rank: _Rank, step: _Step) -> None:
         if (time := self._next_change(device)) < math.inf:

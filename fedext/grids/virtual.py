@@ -89,7 +89,11 @@ class VirtualGrid(Resumable, Grid):
     def describe(self) -> dict[str, Any]:
         """Return what a run folder records about this Grid."""
         fleet = {"name": self.fleet.name, "devices": len(self.fleet), "digest": digest_of(self.fleet)}
-        return {"clock": "virtual", "seed": self.seed, "fleet": fleet, "run_config": self.run_config}
+        described = {"clock": "virtual", "seed": self.seed, "fleet": fleet, "run_config": self.run_config}
+        if any(device.watts is None for device in self.fleet):
+            return described
+        powers = ([one.watts, one.watts if one.link_watts is None else one.link_watts] for one in self.fleet)
+        return described | {"watts": dict(zip(self._timeline.nodes, powers, strict=True))}
 
     @property
     def run(self) -> FlowerRun:

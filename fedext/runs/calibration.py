@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.runs.formats import as_text, format_seconds
-from fedext.runs.history import Activity, Finished, History, read_history
+from fedext.runs.history import Activity, Finished, History
+from fedext.runs.reading import read_history
 from fedext.runtime.work import WorkMeter
 
 _FEW_TASKS = 5

@@ -1,24 +1,17 @@
-"""What happened in a run, read from its folder."""
+"""What happened in a run."""
 
 import math
-import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core import keys
-from fedext.core.errors import SettingError
 from fedext.core.target import PERSONAL, lower_is_better, main_metric
-from fedext.runs import label
 from fedext.runs.formats import in_natural_order
 from fedext.runs.label import Label
-from fedext.runs.training import TrainingScores
-from fedext.runtime.clock import RESTARTED
-from fedext.store.files import is_locked, read_json
-from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE, read_events
 
 SUPERSEDED = "superseded"  # where a study keeps the runs that it no longer counts
 
@@ -80,7 +73,8 @@ class Finished(NamedTuple):
 class History:
     """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
 
-    `train_scores` come from the training replies, where those are logged.
+    `train_scores` come from the training replies, where those are logged. `worst_scores` are the means of the worst tenth
+    of the nodes. `watts` has a node's power while it computes and while it transfers, if the fleet gave any.
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
     latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
     updates in the model, and `versions_with` the versions that hold any of them. `devices` holds what a real node
@@ -102,6 +96,11 @@ class History:
     spans: dict[int, list[Span]] = field(default_factory=lambda: defaultdict(list))
     staleness: list[int] = field(default_factory=list)
     spent_by_version: dict[int, tuple[float, int, int]] = field(default_factory=lambda: {0: (0.0, 0, 0)})
+    worst_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
+    watts: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    joules_by_version: dict[int, float] = field(default_factory=lambda: {0: 0.0})
+    joules: float = 0.0
+    epsilon: float | None = None
     federated: Mapping[str, Any] = field(default_factory=dict)
     by_node: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
@@ -177,6 +176,8 @@ class History:
     def scores_of(self, metric: str | None) -> list[Evaluation]:
         """A node without a model of its own uses the shared one, so that one's score is its personal score."""
         name = metric or ""
+        if name in self.worst_scores:
+            return self.worst_scores[name]
         own = self.scores.get(name) or self.client_scores.get(name)
         return own or self.client_scores.get(name.removeprefix(PERSONAL)) or self.train_scores.get(name, [])
 
@@ -203,6 +204,13 @@ class History:
         missed = (score.version for score in self.scores_of(self.metric) if score.version < reached.version)
         return self.spent_by_version.get(max(missed, default=-1) + 1, reached)[0]
 
+    @property
+    def joules_to_target(self) -> float | None:
+        """Return what the tasks that had ended by then took: infinity for a miss, and None if that is not known."""
+        if not (self.watts and self.label.target):
+            return None
+        return self.joules_by_version.get(reached.version, self.joules) if (reached := self.at_target) else math.inf
+
     def final(self, metric: str | None) -> float | None:
         scores = self.scores_of(metric)
         return scores[-1].value if scores and not math.isnan(scores[-1].value) else None
@@ -217,148 +225,3 @@ class History:
         """Return the share of the versions that hold a node's update, as a mean over the nodes."""
         chances = (len(self.spent_by_version) - 1) * len(self.spans)
         return self.versions_with.total() / chances if chances else None
-
-
-def read_history(folder: Path) -> History:
-    try:
-        header = read_json(folder / RUN_FILE, FORMAT_VERSION)
-        history = History(folder, label.read(folder, header["settings"]), header["settings"], header["versions"])
-        history.unsaid = header.get("unsaid", ())
-        history.names.update(enumerate(history.label.sites))
-        reader = _Reader(history)
-        for event in read_events(folder):
-            reader.read(event)
-        if not history.has_ended and is_locked(folder / EVENTS_FILE):
-            history.stop_reason = "running"
-            if not history.is_simulated:  # the log says nothing while the run waits
-                history.seconds += max(0.0, time.time() - (folder / EVENTS_FILE).stat().st_mtime)
-        reader.finish()
-    except OSError as error:
-        raise SettingError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    except (KeyError, TypeError, AttributeError) as error:
-        raise SettingError(f"The run in {folder} is damaged: {type(error).__name__} {error}.") from None
-    return history
-
-
-class _Reader:
-    def __init__(self, history: History) -> None:
-        self._history = history
-        self._tasks: dict[int, tuple[int, int]] = {}  # task -> node, position among its spans
-        self._open: set[int] = set()
-        self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
-        self._training = TrainingScores()
-        self._warm: set[int] = set()
-
-    def read(self, event: Mapping[str, Any]) -> None:
-        history, time = self._history, event["time"]
-        history.seconds = time
-        trained = self._training.read(event)
-        match event["kind"]:
-            case "start":
-                history.spans.update({node: [] for node in event["nodes"]})
-                history.names |= {int(node): name for node, name in event.get("names", {}).items()}
-            case "dispatch":
-                history.bytes_down += event["bytes"]
-                spans = history.spans[event["node"]]
-                self._tasks[event["task"]] = (event["node"], len(spans))
-                self._open.add(event["task"])
-                self._dispatches[event["node"]] = event
-                spans.append(Span(time, time, Activity.WORKING))
-                if not (note := event.get("note", {})).get("probe"):
-                    _keep_numbers(history.task_notes, {"steps": event["steps"]} | note, event)
-            case "arrival" | "failure" | "reject" | "late" as kind:
-                history.bytes_up += event["bytes"]
-                history.failures += kind in ("failure", "reject")
-                self._change(event["task"], end=time, **{} if kind == "arrival" else {"activity": Activity.WASTED})
-                self._note_end(event)
-                if "detail" in event and event["reason"] not in ("offline", "deadline"):
-                    history.last_errors[event["node"]] = (time, event["detail"])
-            case "device":
-                history.devices[event["node"]] = (event["device"], event["fedext"])
-            case "drop":
-                history.dropped += 1
-                self._change(event["task"], activity=Activity.WASTED)
-            case "aggregate":
-                history.versions = event["version"]
-                history.staleness += event["staleness"]
-                history.updates_of.update(event["nodes"])
-                history.versions_with.update(set(event["nodes"]))
-                note = event.get("note", {})
-                size = {} if note.get("group") is None else {"group_size": event["nodes"]}
-                _keep_numbers(history.version_notes, note | size, event)
-                history.spent_by_version[event["version"]] = history.spent
-                self._extend(history.train_scores, {**event, "metrics": trained})
-            case "evaluate":
-                self._extend(history.scores, event)
-            case "federated_evaluate":
-                history.federated, history.by_node = event["metrics"] or {}, event["by_node"]
-                self._extend(history.client_scores, event)
-            case "resume":
-                self._warm.clear()
-            case "leave":
-                self._warm.discard(event["node"])
-                history.gone_since[event["node"]] = time
-            case "join":
-                history.names |= {event["node"]: event["name"]} if "name" in event else {}
-                left_at = history.gone_since.pop(event["node"], 0.0)
-                history.spans[event["node"]].append(Span(left_at, time, Activity.OFFLINE))
-            case "end":
-                history.stop_reason, history.stop_detail = event["reason"], event.get("detail")
-
-    def finish(self) -> None:
-        end = self._history.seconds
-        self._history.working_since = {node: event["time"] for node, event in self._dispatches.items()}
-        for task in list(self._open):
-            self._change(task, end=end)
-        for node, left_at in self._history.gone_since.items():
-            self._history.spans[node].append(Span(left_at, end, Activity.OFFLINE))
-
-    def _note_end(self, event: Mapping[str, Any]) -> None:
-        history, node = self._history, event["node"]
-        if event.get("reason") in ("timeout", "deadline") or (sent := self._dispatches.pop(node, None)) is None:
-            return  # the node is still at it
-        if event["kind"] == "arrival" or "steps" in event:
-            compute, steps, examples = (_if_positive(event.get(k)) for k in ("compute_seconds", "steps", "examples"))
-            seconds = event["time"] - sent["time"] - event.get("queued", 0)
-            costs = sent.get("costs", {})
-            if "extra_examples" in event:
-                costs = costs | {keys.EXTRA_EXAMPLES: event["extra_examples"] + costs.get(keys.EXTRA_EXAMPLES, 0)}
-            sizes = {"download": sent["bytes"], "upload": event["bytes"]}
-            timed = {
-                way: (event[f"{way}_bytes"], event.get(f"{way}_seconds", 0)) for way in sizes if f"{way}_bytes" in event
-            }
-            task = Finished(
-                seconds, compute, steps or sent["steps"], examples, costs, sizes, timed, node not in self._warm
-            )
-            self._warm.add(node)
-            history.finished.setdefault(node, []).append(task)
-            if not sent.get("note", {}).get("probe"):
-                history.failing.pop(node, None)
-        elif node not in history.gone_since and event.get("detail") != RESTARTED:
-            history.lost[node] += 1
-            if event.get("reason") != "offline":
-                history.failing[node] = event.get("detail", "no reply came")
-
-    def _extend(self, scores: dict[str, list[Evaluation]], event: Mapping[str, Any]) -> None:
-        version = event["version"]
-        cost = self._history.spent_by_version.get(version) or self._history.spent
-        for name, value in (event["metrics"] or {}).items():
-            if not isinstance(value, list):
-                scores.setdefault(name, []).append(Evaluation(*cost, version, math.nan if value is None else value))
-
-    def _change(self, task: int, **changes: Any) -> None:
-        self._open.discard(task)
-        node, position = self._tasks[task]
-        spans = self._history.spans[node]
-        spans[position] = spans[position]._replace(**changes)
-
-
-def _keep_numbers(notes: dict[str, list[Noted]], note: Mapping[str, Any], event: Mapping[str, Any]) -> None:
-    for name, value in note.items():
-        number = len(value) if isinstance(value, list) else value
-        if type(number) in (int, float):
-            notes.setdefault(name, []).append(Noted(event["time"], event["version"], event.get("node"), number))
-
-
-def _if_positive(reported: object) -> float | None:
-    return reported if isinstance(reported, int | float) and reported > 0 else None

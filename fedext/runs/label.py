@@ -13,6 +13,8 @@ from fedext.store.folder import RUN_FILE
 
 FORMAT_VERSION = 1
 LABEL_FILE, ENCODING_FILE = "label.json", "encoding.json"
+NAMED = "condition"  # the key of a condition that has a name of its own
+_LATER = ("better", "recipe", "also", "other_levels", "condition", "place", "is_reference")  # left out where empty
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,9 @@ class Label:
 
     `chosen` holds the values that won a sweep of `tried` settings, and `digest` tells a study which runs it has done.
     `code` is the part of that which stands for the user's own modules. `sites` names the nodes of a simulation.
-    `recipe` says how to build the model and its inputs again, without the data.
+    `recipe` says how to build the model and its inputs again, without the data. `also` names further metrics to
+    report, and `other_levels` are further targets. `condition` holds the options that tell its comparison from the
+    others of a study, and `place` is its position among those. A run that `is_reference` is shown, but not ranked.
     """
 
     strategy: str
@@ -35,11 +39,16 @@ class Label:
     sites: Sequence[str] = ()
     better: str | None = None
     recipe: Mapping[str, Any] = field(default_factory=dict)
+    also: Sequence[str] = ()
+    other_levels: Sequence[float] = ()
+    condition: Mapping[str, Any] = field(default_factory=dict)
+    place: int = 0
+    is_reference: bool = False
 
 
 def write(folder: Path, label: Label) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    fields = {name: plain(value) for name, value in vars(label).items() if value or name not in ("better", "recipe")}
+    fields = {name: plain(value) for name, value in vars(label).items() if value or name not in _LATER}
     write_json(folder / LABEL_FILE, {"format": FORMAT_VERSION} | fields)
 
 

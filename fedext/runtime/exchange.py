@@ -76,7 +76,12 @@ def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, s
     check_instructions(metrics, send, flight.config)
     collected = keys.collected(flight.config, base)
     expected = {**base, **{key: base[name] for key, (_, name) in collected.items()}}
-    arrays = read_arrays(content, shared.arrayrecord_key, expected)
+    try:
+        arrays = read_arrays(content, shared.arrayrecord_key, expected)
+    except NotFinite:
+        if not shared.promised_privacy:
+            raise
+        arrays = dict(expected)  # an update of zeros, or who takes part would tell whose training diverged
     attachments: dict[str, dict[str, Tensor]] = {}
     for key, (attachment, name) in collected.items():
         attachments.setdefault(attachment, {})[name] = arrays.pop(key)
@@ -110,7 +115,7 @@ def make_model(version: Version, run: Run, record: ArrayRecord) -> ArrayRecord:
 
 
 def make_metrics(version: Version, shared: SharedSettings) -> MetricRecord | None:
-    if not version.receipts:
+    if not version.receipts or shared.promised_privacy:
         return None
     contents = [records.content_of({r.metrics_name: records.metric_record(r.metrics)}) for r in version.receipts]
     return records.as_metrics((shared.train_metrics_aggr_fn or records.mean_metrics)(contents, shared.weighted_by_key))
@@ -118,6 +123,10 @@ def make_metrics(version: Version, shared: SharedSettings) -> MetricRecord | Non
 
 class BadReply(Exception):
     """The message says what is wrong with the reply."""
+
+
+class NotFinite(BadReply):
+    pass
 
 
 def read_examples(metrics: Mapping[str, Any], key: str, node: int) -> float:
@@ -186,7 +195,7 @@ def _check_array(name: str, array: Tensor, base: Tensor) -> None:
     if array.dtype.kind not in "fc" or (finite := np.isfinite(array)).all():
         return
     if not np.array_equal(array[~finite], base[~finite], equal_nan=True):  # a mask may keep its infinities
-        raise BadReply(f"{name!r} holds NaN or infinity; if training has diverged, lower the learning rate")
+        raise NotFinite(f"{name!r} holds NaN or infinity; if training has diverged, lower the learning rate")
 
 
 def _number(metrics: Mapping[str, Any], key: str, node: int, example: str) -> float:

@@ -34,6 +34,7 @@ from fedext.runtime.pool import Backoff, Pool
 from fedext.runtime.progress import Progress
 from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import RunSettings, Steered
+from fedext.runtime.warden import Warden
 from fedext.store.checkpoint import Checkpoints
 from fedext.wire import flower, legacy, packing, records
 
@@ -46,7 +47,7 @@ _SAVED_OF_RUN = ("now", "version", "running", "seen", "online", "idle", "rng", "
 
 class Loop(Resumable):
     _saved = (
-        *("_ledger", "_pool", "_backoff", "_alarms", "evaluation"),
+        *("_ledger", "_pool", "_backoff", "_alarms", "_warden", "evaluation"),
         *("_config", "_next_config", "_flights", "_given_up", "_has_dispatched"),
     )
 
@@ -63,10 +64,12 @@ class Loop(Resumable):
             last_version=settings.num_rounds,
             last_time=settings.max_seconds,
             selector=strategy.new_selector(),
+            is_repeatable=not is_real(clock),
         )
         self._progress = Progress(strategy, clock, settings)
         self._ledger = Ledger(self._progress)
         self._pool = Pool(self.run, clock, self._progress, settings)
+        self._warden = Warden(strategy.promised_privacy, self.run, self._pool, settings)
         self._alarms, self._unpacker = Alarms(), packing.Unpacker(settings.compression)
         self._backoff = Backoff(self.run, self._pool, self._alarms, self._progress, is_real=is_real(clock))
         rng = self._generator("evaluate")
@@ -230,6 +233,8 @@ class Loop(Resumable):
             self._pool.set_aside(node)
             self._alarms.set(run.now, Unsent(Task(-1, node, run.version, run.now, send.steps)))
         self._planned.clear()
+        if self._warden.is_exhausted(self._strategy.min_train_nodes):
+            self._stop_reason = "privacy"
         self._has_dispatched = not self._stop_reason
         if self._has_dispatched and self._backoff.retry_if_awaited():
             self._dispatch()
@@ -354,6 +359,7 @@ class Loop(Resumable):
         if isinstance(decision, Drop):
             self._ledger.drop(flight.task, decision.reason)
             return None
+        self._warden.charge(update.node)
         return decision
 
     def _fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> Version | None:
@@ -380,7 +386,10 @@ class Loop(Resumable):
         self.run.model = records.decode(arrays)
         self._config = self._next_config
         self._pool.restore_set_aside()
-        self._progress.add_version(self.run.version, arrays, metrics, tasks, version.note)
+        epsilon = self._warden.epsilon
+        # What was spent must be on the disk before anyone sees the model. A simulation would make the same one again.
+        save = self._save if epsilon is not None and is_real(self._clock) else None
+        self._progress.add_version(self.run.version, arrays, metrics, tasks, version.note, epsilon, save)
         self._progress.evaluate()
         self.evaluation.offer(self.run.concurrency)
 

@@ -57,7 +57,7 @@ class Pool(Resumable):
             if event is None:
                 raise RunError(
                     f"Too few nodes: {needed} needed, {len(online)} connected. Start more, or lower "
-                    "min_available_nodes and min_train_nodes."
+                    "min_available_nodes and min_train_nodes, or an aggregator's buckets."
                 )
             if not isinstance(event, Replied):
                 self.update(event)

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, Self
@@ -94,6 +94,9 @@ class Progress(Resumable):
 
     def __init__(self, strategy: object, grid: ClockedGrid, settings: RunSettings) -> None:
         self.result = TimedResult(arrays=settings.initial_arrays, times={0: 0.0})
+        self.result.epsilon = (
+            0.0 if getattr(strategy, "promised_privacy", None) and isinstance(strategy, Machine) else None
+        )
         self.version = 0
         self.contributors: set[int] = set()
         self._strategy, self._grid, self._settings, self._origin = strategy, grid, settings, grid.now
@@ -161,24 +164,34 @@ class Progress(Resumable):
         metrics: MetricRecord | None,
         tasks: Sequence[Task],
         note: Mapping[str, Any] | None = None,
+        epsilon: float | None = None,
+        save: Callable[[], None] | None = None,
     ) -> None:
-        nodes = [task.node for task in tasks]
+        """`save` comes before anyone hears of the version. If it fails, the folder does not get the model either."""
+        nodes, released = [task.node for task in tasks], self.result.arrays
         self.version = version
         self.contributors.update(nodes)
-        self.result.arrays = arrays
+        self.result.arrays, self.result.epsilon = arrays, epsilon
         self.result.times[version] = self.now
         self.result.updates += len(tasks)
         self.result.unapplied -= len(tasks)
         if metrics is not None:
             self.result.train_metrics_clientapp[version] = metrics
-        self.log(
-            "aggregate",
-            version=version,
-            nodes=nodes,
-            staleness=[version - 1 - task.version for task in tasks],
-            tasks=[task.id for task in tasks],
+        fields = {
+            "version": version,
+            "nodes": nodes,
+            "staleness": [version - 1 - task.version for task in tasks],
+            "tasks": [task.id for task in tasks],
             **({"note": note} if note else {}),
-        )
+            **({} if epsilon is None else {"epsilon": epsilon}),
+        }
+        with self._recorder.recording("aggregate", self.now, fields):
+            try:
+                if save:
+                    save()
+            except BaseException:
+                self.result.arrays = released
+                raise
         if self._commentary:
             self._commentary.trained(version, self.now, len(tasks), metrics)
 

@@ -1,6 +1,7 @@
 """Writes down what happens in a run: to its folder, and to `on_event`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,24 @@ class Recorder:
             self.folder = RunFolder(Path(settings.out), described | recorded, unsaid)
 
     def record(self, kind: str, time: float, fields: Mapping[str, Any]) -> None:
-        if self.folder or self._on_event:
-            event = {"kind": kind, "time": time} | plain(fields)
-            if self.folder:
-                self.folder.append(event)
-            if self._on_event:
-                self._on_event(event)
+        self._tell(self._write(kind, time, fields))
+
+    @contextmanager
+    def recording(self, kind: str, time: float, fields: Mapping[str, Any]) -> Iterator[None]:
+        """The log gets the event before the block, and `on_event` after it."""
+        event = self._write(kind, time, fields)
+        yield
+        self._tell(event)
+
+    def _write(self, kind: str, time: float, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        event = {"kind": kind, "time": time} | (plain(fields) if self.folder or self._on_event else {})
+        if self.folder:
+            self.folder.append(event)
+        return event
+
+    def _tell(self, event: Mapping[str, Any]) -> None:
+        if self._on_event:
+            self._on_event(event)
 
 
 def _keep_defaults(strategy: Machine[Any], out: Path) -> None:

@@ -17,7 +17,7 @@ class TimedResult(Result):
     seconds
         When the run ended.
     stop_reason
-        "num_rounds", "max_seconds", "target", or a strategy's own reason.
+        "num_rounds", "max_seconds", "target", "privacy", or a strategy's own reason.
     time_to_target
         When the first version that met the target was made. None if it was missed, or there was none.
     updates, unapplied
@@ -26,6 +26,8 @@ class TimedResult(Result):
         Each node's own metrics from federated evaluation, by version and then by node.
     best_version, best_arrays
         The model with the lowest loss, where the strategy keeps one, as FedADM does. `arrays` is always the latest.
+    epsilon
+        Under `privacy`, what the versions so far have spent, at its delta.
     """
 
     times: dict[int, float] = field(default_factory=dict)
@@ -37,3 +39,4 @@ class TimedResult(Result):
     evaluate_metrics_by_node: dict[int, dict[int, MetricRecord]] = field(default_factory=dict)
     best_version: int | None = None
     best_arrays: ArrayRecord | None = None
+    epsilon: float | None = None

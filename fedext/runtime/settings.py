@@ -15,6 +15,7 @@ from fedext.core import checks, keys
 from fedext.core.buffer import Aggregator, Buffer
 from fedext.core.errors import SettingError
 from fedext.core.machine import Machine, Run, State
+from fedext.core.privacy import Privacy
 from fedext.core.selection import ByFunction, Selector
 from fedext.core.target import Target
 from fedext.wire.compression import parse as parse_compression
@@ -133,8 +134,10 @@ class SharedSettings:
     max_update_norm: float | None = None
     selector: Selector | Callable[[list[int], int, Run], Iterable[int]] | None = None
     aggregator: Aggregator | None = None
+    privacy: Privacy | None = None
 
     takes_aggregator: ClassVar[bool] = False
+    takes_privacy: ClassVar[bool] = False
     _selector, _aggregator = Selector(), Aggregator()
 
     def __post_init__(self) -> None:
@@ -146,7 +149,7 @@ class SharedSettings:
         checks.optional_positive("max_update_norm", self.max_update_norm)
         if isinstance(self.statistics, str):
             raise SettingError(f"statistics must be a list of names: write [{self.statistics!r}].")
-        # A strategy that is older than these two arguments may have fields of its own under their names.
+        # A strategy that is older than these three arguments may have fields of its own under their names.
         subclasses = takewhile(lambda kind: kind is not SharedSettings, type(self).__mro__)
         own = {name for kind in subclasses for name in (*vars(kind), *inspect.get_annotations(kind))}
         if isinstance(self.selector, Selector):
@@ -158,20 +161,44 @@ class SharedSettings:
             if not self.takes_aggregator:
                 raise SettingError(
                     f"{type(self).__name__} weighs each update by a rule of its own, so it takes no aggregator. "
-                    "FedBuff, FedOpt, AdaptiveFedProx and TimelyFL do."
+                    "FedBuff, FADAS, FedOpt, AdaptiveFedProx and TimelyFL do."
                 )
         elif self.aggregator is not None and "aggregator" not in own:
             raise SettingError(f"aggregator must be an Aggregator, not {self.aggregator!r}.")
+        if self.promised_privacy:
+            self._refuse_what_voids_privacy()
+            self.fraction_evaluate = 0.0  # said, so that `flwr run` does not switch it on
+        elif self.privacy is not None and "privacy" not in own:
+            raise SettingError(f"privacy must be a Privacy, not {self.privacy!r}.")
+
+    def _refuse_what_voids_privacy(self) -> None:
+        if not self.takes_privacy:
+            raise SettingError(
+                f"{type(self).__name__} uses more of an update than its share of a noisy sum, which would void "
+                "privacy. FedBuff, FADAS and FedOpt take it."
+            )
+        reasons = {
+            "selector": "who trains must not depend on what the nodes report",
+            "aggregator": "its noise is made for a sum",
+            "fraction_evaluate": "the nodes' scores get no noise",
+            "train_metrics_aggr_fn": "the nodes' metrics get no noise, so they are withheld",
+        }
+        for name in (name for name in reasons if getattr(self, name)):
+            raise SettingError(f"Privacy takes no {name}, since {reasons[name]}. Leave one of them out.")
+
+    @property
+    def promised_privacy(self) -> Privacy | None:
+        return self.privacy if isinstance(self.privacy, Privacy) else None
 
     def new_selector(self) -> Selector:
         return self._selector
 
     def new_buffer(self) -> Buffer:
-        return self._aggregator.new_buffer()
+        return (self.promised_privacy or self._aggregator).new_buffer()
 
     @property
     def nodes_needed(self) -> int:
-        return max(1, self.min_available_nodes, self.min_train_nodes)
+        return max(1, self.min_available_nodes, self.min_train_nodes, self._aggregator.nodes_needed)
 
 
 class Steered(SharedSettings, Machine[State], Strategy):

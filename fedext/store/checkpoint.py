@@ -89,8 +89,8 @@ class Checkpoints:
         document |= {"format": FORMAT_VERSION, "settings": self._settings, "version": version, "time": seconds}
         with writing_to(self._folder.path):
             self._folder.sync()
-            self._folder.write_model(model)
             write_archive(self._path, document, encoder)
+            self._folder.write_model(model)  # last, so that it never holds what a resume would not count
         ended, least = time.monotonic(), 0.0 if self._settings["clock"] == "real" else _SIMULATION_GAP_SECONDS
         gap = max(least, _RUNNING_PER_SAVING * (ended - started)) if self._gap is None else self._gap
         self._due, self._saved_at = ended + gap, self._folder.mark

@@ -32,6 +32,8 @@ class RunFolder:
 
     def __init__(self, path: Path, settings: Mapping[str, Any], unsaid: Collection[str] = ()) -> None:
         self.path, self.settings, self.unsaid, self.mark = path, plain(settings), unsaid, (0, 0)
+        # They change no result, so they are no setting that a resume must keep.
+        self._watts = {"watts": self.settings.pop("watts")} if "watts" in self.settings else {}
 
     def open(self, resume: bool) -> None:
         """A new run overwrites nothing. One that is resumed takes the log back to its checkpoint's `mark`."""
@@ -54,7 +56,7 @@ class RunFolder:
                 if resume:
                     self._rewind(keep_undone=self.settings["clock"] == "real")
                 header = {"format": FORMAT_VERSION, "settings": self.settings, "versions": _library_versions()}
-                write_json(path / RUN_FILE, header | {"unsaid": sorted(self.unsaid)})
+                write_json(path / RUN_FILE, header | {"unsaid": sorted(self.unsaid)} | self._watts)
         except BaseException:
             self.close()
             raise

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TypeAlias, cast
 
-from fedext.core import checks, keys
+from fedext.core import checks, keys, ranges
 from fedext.core.errors import SettingError
 from fedext.core.events import Send, Update, Version
 from fedext.core.machine import Run
@@ -75,6 +75,10 @@ class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
         checks.number("mu_step", self.mu_step, at_least=0)
         checks.whole("patience", self.patience)
         checks.optional_positive("round_seconds", self.round_seconds)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"mu": (0.0, 0.01, 0.1, 1.0), "mu_step": (0.01, 0.03, 0.1)}
 
     def initial_state(self, run: Run) -> AdaptiveFedProxState:
         return AdaptiveFedProxState(float(self.mu), measures_start=self.loss_key == keys.TRAIN_LOSS)

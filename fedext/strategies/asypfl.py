@@ -21,7 +21,7 @@ from typing import Literal
 from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 
-from fedext.core import checks, keys, optimizers, stepping
+from fedext.core import checks, keys, optimizers, ranges, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.events import Drop, Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
@@ -129,6 +129,10 @@ class AsyPFL(EventStrategy[AsyPFLState]):
             for node, pair in (self.timings or {}).items()
         }
         self._optimizer = optimizers.choose(self.server_optimizer)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"personal_lambda": (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)}
 
     def initial_state(self, run: Run) -> AsyPFLState:
         for name, given in (("periods", self._periods), ("timings", self._timings)):

@@ -30,7 +30,7 @@ class EventStrategy(Steered[State]):
 
     An algorithm is a dataclass that derives from this one and writes `initial_state`, `on_update` and whichever
     other methods of `Machine` it needs. Every strategy takes the arguments below, which are those of Flower's
-    FedAvg but for the last five.
+    FedAvg but for the last six.
 
     Parameters
     ----------
@@ -57,6 +57,8 @@ class EventStrategy(Steered[State]):
         `nodes`. The default draws uniformly.
     aggregator
         How a buffer's updates become one step, for a strategy that steps along their mean. The default is that mean.
+    privacy
+        A `Privacy`, for FedBuff, FADAS or FedOpt: the server clips each update, and adds noise to their sum.
 
     Attributes
     ----------

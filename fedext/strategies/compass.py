@@ -19,7 +19,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from fedext.core import checks, optimizers, staleness, stepping
+from fedext.core import checks, optimizers, ranges, staleness, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.errors import SettingError
 from fedext.core.events import Send, Task, Timer, Update, Version
@@ -124,6 +124,10 @@ class FedCompass(EventStrategy[CompassState]):
         elif not (self.min_steps or self.max_steps):
             self.defaults_edition = EDITION
         self._optimizer = optimizers.choose(self.server_optimizer, 1.0 if self.server_lr is None else self.server_lr)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"server_lr": ranges.rates(0.7, 5), "step_ratio": (2, 3, 5, 10)}
 
     def initial_state(self, run: Run) -> CompassState:
         most = self.max_steps or run.configured_steps() or _MAX_STEPS

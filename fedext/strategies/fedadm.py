@@ -20,7 +20,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from fedext.core import checks, keys
+from fedext.core import checks, keys, ranges
 from fedext.core.arrays import Arrays, norm, widen
 from fedext.core.errors import SettingError
 from fedext.core.events import Send, Stop, Update, Version
@@ -116,6 +116,10 @@ class FedADM(RoundStrategy[FedADMState]):
         checks.optional_positive("client_lr", self.client_lr)
         given = self.budget if isinstance(self.budget, Sequence) else [] if self.budget is None else [self.budget]
         self._resources = [entry if isinstance(entry, Resource) else Resource(entry) for entry in given]
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"phi": (5e-5, 2e-4, 1e-3, 5e-3, 0.025, 0.1), "tolerated_drift": (0.01, 0.1), "local_steps": ()}
 
     def initial_state(self, run: Run) -> FedADMState:
         return FedADMState()

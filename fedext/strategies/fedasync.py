@@ -13,7 +13,7 @@ A mix stays between its two ends, so batch-norm statistics are mixed like weight
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 
-from fedext.core import checks, keys, staleness
+from fedext.core import checks, keys, ranges, staleness
 from fedext.core.arrays import mix
 from fedext.core.events import Drop, Send, Update, Version
 from fedext.core.machine import Run
@@ -52,6 +52,10 @@ class FedAsync(EventStrategy[None]):
         checks.number("proximal_mu", self.proximal_mu, at_least=0)
         checks.optional_whole("max_staleness", self.max_staleness, at_least=0)
         staleness.checked(self.staleness_weight)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"alpha": ranges.rates(0.1, 0.9)}
 
     def initial_state(self, run: Run) -> None:
         return None

@@ -20,7 +20,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
-from fedext.core import checks, optimizers, staleness, stepping
+from fedext.core import checks, optimizers, ranges, staleness, stepping
 from fedext.core.buffer import Buffer
 from fedext.core.errors import SettingError
 from fedext.core.events import Drop, Send, Timer, Update, Version
@@ -90,7 +90,7 @@ class FedBuff(EventStrategy[FedBuffState]):
     redispatch: Literal["immediate", "after_step"] = "immediate"
     flush: bool = False
 
-    takes_aggregator = True
+    takes_aggregator = takes_privacy = True
     _is_halved = _buffers_a_round = False
 
     def __post_init__(self) -> None:
@@ -100,13 +100,17 @@ class FedBuff(EventStrategy[FedBuffState]):
         checks.one_of("normalize", self.normalize, ["count", "weights"])
         checks.one_of("redispatch", self.redispatch, ["immediate", "after_step"])
         staleness.checked(self.staleness_weight)
+        if self.promised_privacy and self.weight_by_examples:
+            raise SettingError(
+                "Privacy counts each update as one, whatever its examples. Leave out weight_by_examples."
+            )
         is_unset = isinstance(self.server_lr, Unsaid)
         if self.buffer_size is None:
             # Held slots and a whole round's buffer would wait for the slowest node, as FedAvg does.
             self._buffers_a_round = self.weight_by_examples and self.redispatch == "immediate"
             self._is_halved = is_unset and self.server_optimizer is None and not self._buffers_a_round
         if is_unset:
-            self.server_lr = _RATE_OF_DEFAULT_BUFFER if self._is_halved else 1.0
+            self.server_lr = Unsaid(_RATE_OF_DEFAULT_BUFFER if self._is_halved else 1.0)
         if self._is_halved or self._buffers_a_round:
             self.defaults_edition = EDITION
         self._optimizer = optimizers.choose(self.server_optimizer, self.server_lr)
@@ -114,6 +118,10 @@ class FedBuff(EventStrategy[FedBuffState]):
             self._refuse_unfillable_buffer(self.concurrency)
         if isinstance(self._optimizer, Momentum) and self._optimizer.beta > 0:
             log.warning("Staleness acts as momentum already: with more, FedBuff often stalls or diverges.")
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"buffer_size": ranges.counts(1, concurrency), "server_lr": ranges.rates(0.3, 3)}
 
     def keep_former_defaults(self) -> None:
         super().keep_former_defaults()
@@ -173,6 +181,7 @@ class FedBuff(EventStrategy[FedBuffState]):
             scale /= _RATE_OF_DEFAULT_BUFFER
         state.buffer, state.weight, state.discounted_weight = Buffer(), 0.0, 0.0
         state.paused.clear()
+        buffer.seal(run.secret, len(buffer))
         return Version(stepping.along_mean(buffer, run.model, self._optimizer, state.moments, scale), buffer.receipts)
 
     def _size(self, run: Run) -> int:

@@ -48,6 +48,8 @@ class FedOpt(RoundStrategy[FedOptState]):
     deadline: float | None = None
     over_selection: float = 0.0
 
+    takes_privacy = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.optional_positive("deadline", self.deadline)

@@ -19,12 +19,13 @@ class RoundState:
     buffer: Buffer = field(default_factory=Buffer)
     moments: Moments = field(default_factory=Moments)
 
-    def step(self, run: Run, optimizer: ServerOptimizer, **note: Any) -> Version | None:
+    def step(self, run: Run, optimizer: ServerOptimizer, scale: float = 1.0, /, **note: Any) -> Version | None:
         """End the round with a step along the mean delta. A round without updates makes no version."""
         buffer, self.buffer, self.awaited = self.buffer, Buffer(), set()
         if not buffer:
             return None
-        return Version(stepping.along_mean(buffer, run.model, optimizer, self.moments), buffer.receipts, note)
+        buffer.seal(run.secret, min(run.concurrency, run.seen))
+        return Version(stepping.along_mean(buffer, run.model, optimizer, self.moments, scale), buffer.receipts, note)
 
 
 State = TypeVar("State", bound=RoundState)
@@ -54,6 +55,10 @@ class RoundStrategy(EventStrategy[State]):
     @abstractmethod
     def open_round(self, run: Run) -> Iterable[Send | Stop]: ...
 
+    def delta_factor(self, update: Update) -> float:
+        """Return a factor on the update's delta, which the mean does not divide out."""
+        return 1.0
+
     def receive(self, run: Run, update: Update) -> None:
         """Take note of an update, which is in the buffer already."""
 
@@ -71,7 +76,7 @@ class RoundStrategy(EventStrategy[State]):
         if update.node not in self.state.awaited:
             return Drop("its round had closed")
         self.state.buffer = self.state.buffer or self.new_buffer()
-        self.state.buffer.add(update, update.examples if self.weight_by_examples else 1.0)
+        self.state.buffer.add(update, update.examples if self.weight_by_examples else 1.0, self.delta_factor(update))
         self.receive(run, update)
         return self._stop_awaiting(run, update.node)
 

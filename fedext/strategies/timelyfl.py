@@ -18,7 +18,7 @@ from itertools import accumulate, groupby
 from numbers import Integral
 from typing import Literal
 
-from fedext.core import checks, keys, optimizers
+from fedext.core import checks, keys, optimizers, ranges
 from fedext.core.arrays import Arrays
 from fedext.core.errors import SettingError
 from fedext.core.events import Drop, Send, Task, Timer, Update, Version
@@ -158,6 +158,10 @@ class TimelyFL(EventStrategy[TimelyFLState]):
         for cost in self.layer_costs or ():
             checks.number("Each of layer_costs", cost, above=0)
         self._optimizer = optimizers.choose(self.server_optimizer)
+
+    @classmethod
+    def tuning_ranges(cls, concurrency: int) -> ranges.Ranges:
+        return {"participation": (0.25, 0.5, 0.75), "estimate": ("probe", "history")}
 
     def initial_state(self, run: Run) -> TimelyFLState:
         layers = [list(layer) for layer in self.layers or find_layers(run.model)]

@@ -2,12 +2,21 @@
 
 import sys
 import zlib
+from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fedext.core.errors import SettingError, cause_in
+from fedext.tasks.fingerprint import fingerprint
+
+_PROVIDED: dict[str, Any] = {}
+
+
+def provide(objects: Mapping[str, Any]) -> None:
+    """Let references stand for objects that no file holds, such as a notebook's."""
+    _PROVIDED.update(objects)
 
 
 def search_in(folder: Path) -> None:
@@ -18,7 +27,11 @@ def search_in(folder: Path) -> None:
 
 def resolve(reference: str) -> Any:
     """Import it, from the working folder too."""
+    if reference in _PROVIDED:
+        return _PROVIDED[reference]
     module, _, attribute = reference.partition(":")
+    if module == "python":
+        raise ImportError("it stands for an object that a program gave to fedext.compare, and only that one has it")
     search_in(Path.cwd())
     return getattr(import_module(module), attribute)
 
@@ -36,6 +49,8 @@ def load(option: str, reference: str) -> Any:
 
 def source_digest(reference: str) -> int:
     """Tell whether the module's own file has changed. What it imports is not followed."""
+    if reference in _PROVIDED:
+        return fingerprint(_PROVIDED[reference])
     module: Any = sys.modules.get(reference.partition(":")[0])
     try:
         return zlib.crc32(module.__loader__.get_data(module.__file__))  # a worker may have been sent it, without a file

@@ -8,8 +8,8 @@ import pytest
 from fedext import Fleet
 from fedext.cli import main
 from fedext.fleet import Availability, Device, Variation
-from fedext.runs.history import read_history
 from fedext.runs.nodes import health
+from fedext.runs.reading import read_history
 from fedext.strategies import AsyPFL, FedBuff, FedCompass, FedOpt, TimelyFL
 from tests.helpers import client, play
 from tests.strategies.contenders import CONFIG, MODEL, obedient

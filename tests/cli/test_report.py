@@ -8,7 +8,7 @@ from flwr.app import MetricRecord
 
 from fedext import Fleet, Target
 from fedext.cli import main
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.strategies import FedBuff
 from tests.helpers import client, play
 from tests.report.runs import Page, make_run, pair, read_csv

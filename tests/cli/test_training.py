@@ -14,7 +14,7 @@ from fedext.cli import main
 from fedext.clients import TorchClient
 from fedext.experiment.options.values import schedule_of
 from fedext.experiment.setup.recipe import Augmented, Recipe
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import linear

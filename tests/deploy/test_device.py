@@ -16,7 +16,7 @@ from fedext.deploy.node.data import load_node_data
 from fedext.deploy.server_app import Deployment
 from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import Spec
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.strategies import FedAsync, FedBuff
 from fedext.tasks.datasets import digits
 from fedext.tasks.models import MODELS, linear

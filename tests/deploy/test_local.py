@@ -11,7 +11,7 @@ from fedext.cli import main
 from fedext.core.errors import SettingError
 from fedext.deploy import client_app, server_app
 from fedext.deploy.server.supervisor import Server
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from tests.fake_grid import ThreadGrid
 
 pytestmark = pytest.mark.usefixtures("assemble_at_once")

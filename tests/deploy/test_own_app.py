@@ -13,7 +13,7 @@ from fedext.deploy.server.relay import relaying
 from fedext.deploy.server.submission import _digest
 from fedext.deploy.server.supervisor import Server
 from fedext.experiment.setup.flower_app import read_app
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.strategies import FedOpt
 from tests.helpers import play
 from tests.plugin.test_one_word import APP, AppGrid

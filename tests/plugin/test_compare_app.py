@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from fedext.cli import main
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from tests.report.runs import read_csv
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

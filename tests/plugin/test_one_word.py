@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp.strategy import FedAvg
 
 from fedext.core.errors import RunError, SettingError
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.strategies import FedAsync, FedBuff, FedOpt
 from fedext.wire import flower
 from tests.fake_grid import ThreadGrid

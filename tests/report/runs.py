@@ -8,8 +8,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedext import Target
 from fedext.runs import label
-from fedext.runs.history import read_history
 from fedext.runs.ranking import make_rows, rank
+from fedext.runs.reading import read_history
 from fedext.strategies import FedBuff
 from tests.helpers import play
 

@@ -12,7 +12,7 @@ from matplotlib.image import imread
 from fedext import Target
 from fedext.cli.output import publish
 from fedext.report import table
-from fedext.runs.history import read_history
+from fedext.runs.reading import read_history
 from fedext.strategies import AdaptiveFedProx, FedBuff
 from tests.helpers import client, play
 from tests.report.runs import AWKWARD_NAMES, Page, make_run, pair, ranked, read_csv, repeats

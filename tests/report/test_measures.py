@@ -8,8 +8,9 @@ from fedext import Fleet, Target
 from fedext.fleet import Availability
 from fedext.report.charts import devices, inside, progress
 from fedext.report.charts.inside import Timelines, busy_share
-from fedext.runs.history import Activity, read_history
+from fedext.runs.history import Activity
 from fedext.runs.nodes import Speeds, by_speed, slow_half_share
+from fedext.runs.reading import read_history
 from fedext.strategies import FedBuff, FedCompass
 from tests.helpers import client, descending, play
 from tests.report.runs import make_run, pair, repeats

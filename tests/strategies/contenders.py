@@ -3,16 +3,24 @@
 import numpy as np
 
 from fedext.strategies import (
+    CA2FL,
+    FADAS,
     Adam,
     AdaptiveFedProx,
     AsyPFL,
+    DelayedNesterov,
     FedADM,
     FedAsync,
     FedBuff,
     FedCompass,
+    FedNova,
     FedOpt,
+    Median,
     Momentum,
+    Oort,
+    Scaffold,
     TimelyFL,
+    TrimmedMean,
     Yogi,
 )
 from tests.helpers import client
@@ -30,6 +38,15 @@ STRATEGIES = {
     "timelyfl": TimelyFL,
     "timelyfl-history": lambda **shared: TimelyFL(estimate="history", server_optimizer=Adam(0.1), **shared),
     "compass": lambda **shared: FedCompass(flush=True, weight_by_examples=True, **shared),
+    "ca2fl": lambda **shared: CA2FL(server_lr=0.5, **shared),
+    "fadas": lambda **shared: FADAS(2, server_lr=0.1, beta1=0.5, delay_threshold=3, **shared),
+    "delayed-nesterov": lambda **shared: DelayedNesterov(beta=0.5, spread=0.2, **shared),
+    "scaffold": Scaffold,
+    "fednova": FedNova,
+    "oort": lambda **shared: FedOpt(selector=Oort(), **shared),
+    "fedbuff-oort": lambda **shared: FedBuff(2, selector=Oort(), **shared),
+    "fedopt-trimmed": lambda **shared: FedOpt(aggregator=TrimmedMean(3, 0.4), **shared),
+    "fedbuff-median": lambda **shared: FedBuff(2, aggregator=Median(), **shared),
 }
 
 MODEL = {
@@ -51,6 +68,7 @@ INSTRUCTIONS = [
     "personal-lambda",
     "personal-lr-scale",
     "fisher-examples",
+    "add-correction",
 ]
 REPORTS = {"compute-seconds": 1e-6, "train-loss": 1.0, "start-loss": 1.0, "loss-change": 0.1, "gradient-change": 0.1}
 
@@ -63,6 +81,7 @@ def train(call, examples=8):
     arrays["norm.running_mean"][:], arrays["norm.running_var"][:] = 0.5, 0.01
     arrays["norm.num_batches_tracked"] += steps
     metrics = {key: value for key, value in call.config.items() if key in INSTRUCTIONS} | REPORTS
+    metrics |= {"step-rate": 0.1} if "add-correction" in metrics else {}
     if frozen := call.config.get("frozen-arrays"):
         metrics["frozen-arrays"] = len(frozen)
     upload = {name: array for name, array in arrays.items() if name not in (frozen or ()) and "probe" not in metrics}

@@ -10,7 +10,8 @@ from fedext.deploy.bundles import ServerBundle
 from fedext.runs import nodes
 from fedext.runs.finding import latest_run
 from fedext.runs.formats import in_natural_order
-from fedext.runs.history import History, read_history
+from fedext.runs.history import History
+from fedext.runs.reading import read_history
 from fedext.store.files import is_locked, read_json, write_json
 from fedext.store.folder import RUN_FILE
 

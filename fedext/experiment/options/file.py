@@ -1,6 +1,6 @@
 """Experiment files: the command line's options as TOML, lists of values to try, and each strategy's parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,20 +9,25 @@ import tomli_w
 
 from fedext.core.checks import suggestion
 from fedext.core.errors import SettingError
-from fedext.experiment.options.names import FLEETS, STRATEGIES, is_table, located, strategy_name
-from fedext.experiment.options.spec import OPTIONS, Option, Spec
-from fedext.experiment.options.values import is_reference
+from fedext.experiment.options.names import FLEETS, RESERVED, is_table, located, strategy_name
+from fedext.experiment.options.spec import OPTIONS, Option, Spec, several
+from fedext.experiment.options.values import is_given, is_reference
 from fedext.store.files import read_toml, replacing
 
 FORMAT_VERSION = 1
 KIND = "strategy"  # in a table with a name of the user's own, this key says what it runs
+_TABLES = ("parameters", "conditions")
+_OF_WHOLE_STUDY = ("app", "code_dir", "conditions")
 _BY_KEY = {option.flag: option for option in OPTIONS.values()}
-_PLURALS = {"strategies": "strategy", **{f"{key}s": key for key, option in _BY_KEY.items() if option.is_repeatable}}
+_PLURALS = {
+    "strategies": "strategy",
+    **{f"{key}s": key for key, option in _BY_KEY.items() if option.is_repeatable or option.others},
+}
 
 
 def read_experiment(path: Path, data_dir: Path | None = None) -> dict[str, Any]:
     """Return the fields of `Spec` that the file sets. `data_dir` is the command line's."""
-    return _fields(read_toml(path, FORMAT_VERSION), path, data_dir)
+    return fields_of(read_toml(path, FORMAT_VERSION), path, path.parent, data_dir)
 
 
 def write_experiment(spec: Spec, path: Path) -> None:
@@ -33,7 +38,7 @@ def write_experiment(spec: Spec, path: Path) -> None:
 def holds_experiment(path: Path, spec: Spec) -> bool:
     """Say whether the file means what `write_experiment` would write, as one from an earlier release may."""
     try:
-        return Spec(**read_experiment(path)) == Spec(**_fields(_document(spec), path, None))
+        return Spec(**read_experiment(path)) == Spec(**fields_of(_document(spec), path, path.parent, None))
     except SettingError:
         return False
 
@@ -55,48 +60,69 @@ def _document(spec: Spec) -> dict[str, Any]:
     document: dict[str, Any] = {}
     for name, option in OPTIONS.items():
         if (value := spec.lists.get(name, getattr(spec, name))) not in (None, ()):
+            value = (*others, value) if (others := getattr(spec, option.others, ())) else value
             is_list = isinstance(value, tuple)
             document[option.flag] = [written(option, one) for one in value] if is_list else written(option, value)
     return document | {"parameters": spec.parameters}
 
 
-def _fields(document: Mapping[str, Any], path: Path, data_dir: Path | None) -> dict[str, Any]:
+def flag_of(key: str) -> str:
+    """Return the option or the table that a key stands for."""
+    flag = key.lower().replace("_", "-")
+    flag = _PLURALS.get(flag, flag)
+    if flag not in _BY_KEY and flag not in _TABLES:
+        hint = suggestion(flag, [*_BY_KEY, *_TABLES]) or " The keys are the options of 'fedext run'."
+        raise SettingError(f"{key} is no setting.{hint}")
+    return flag
+
+
+def fields_of(
+    document: Mapping[str, Any], source: object, folder: Path, data_dir: Path | None, own_names: Collection[str] = ()
+) -> dict[str, Any]:
+    """`source` is named in errors, and paths are taken from `folder`. `own_names` are those of strategies elsewhere."""
     written: dict[str, tuple[str, Any]] = {}
     for key, value in document.items():
-        flag = key.lower().replace("_", "-")
-        flag = _PLURALS.get(flag, flag)
-        if flag not in _BY_KEY and flag != "parameters":
-            hint = suggestion(flag, [*_BY_KEY, "parameters"]) or " The keys are the options of 'fedext run'."
-            raise SettingError(f"{path}: {key} is no setting.{hint}")
+        with _blaming(source):
+            flag = flag_of(key)
         if flag in written:
-            raise SettingError(f"{path}: {flag} is set twice.")
+            raise SettingError(f"{source}: {flag} is set twice.")
         written[flag] = key, value
     fields: dict[str, Any] = {}
     if "parameters" in written:
-        with _blaming(path, "parameters"):
-            fields["parameters"] = _parameters(written.pop("parameters")[1])
+        with _blaming(source, "parameters"):
+            fields["parameters"] = _parameters(written.pop("parameters")[1], own_names)
+    own_names, named = [*own_names, *fields.get("parameters", ())], written.pop("conditions", ("", {}))[1]
     for flag in sorted(written, key=lambda flag: flag != "data-dir"):  # a table is looked for there
         option, (key, value) = _BY_KEY[flag], written[flag]
-        with _blaming(path, key):
-            parsed = _parsed(option, value, fields.get("parameters", {}))
-        values = tuple(dict.fromkeys(_found(option, one, path, data_dir or fields.get("data_dir")) for one in parsed))
-        if option.is_repeatable or len(values) == 1:
+        with _blaming(source, key):
+            parsed = _parsed(option, value, own_names)
+        found = [_found(option, one, folder, data_dir or fields.get("data_dir")) for one in parsed]
+        if option.others:
+            fields |= several(option, found)
+        elif len(values := tuple(dict.fromkeys(found))) == 1 or option.is_repeatable:
             fields[option.name] = values if option.is_repeatable else values[0]
         else:
             fields.setdefault("lists", {})[option.name] = values
+    if not isinstance(named, dict) or not all(name.strip() and isinstance(one, dict) for name, one in named.items()):
+        raise SettingError(f"{source}: conditions must hold a table for each, such as [conditions.silos].")
+    for name, table in named.items():
+        own = fields_of(table, f"{source}, condition {name}", folder, data_dir or fields.get("data_dir"), own_names)
+        for field in filter(own.__contains__, _OF_WHOLE_STUDY):
+            raise SettingError(f"{source}, condition {name}: {field} is the same for a whole study. Set it at the top.")
+        fields.setdefault("conditions", {})[name] = own
     return fields
 
 
 @contextmanager
-def _blaming(path: Path, key: str) -> Iterator[None]:
+def _blaming(*places: object) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise SettingError(f"{path}: {key}: {error}") from None
+        raise SettingError(": ".join(map(str, (*places, error)))) from None
 
 
-def _parsed(option: Option, value: Any, own_names: Mapping[str, Any]) -> list[Any]:
-    may_be_list = option.is_repeatable or option.lists is not None
+def _parsed(option: Option, value: Any, own_names: Collection[str]) -> list[Any]:
+    may_be_list = option.is_repeatable or option.lists is not None or bool(option.others)
     values = value if may_be_list and isinstance(value, list) else [value]
     if not values or not all(isinstance(one, str | int | float) for one in values):
         raise ValueError(f"must be one value{', or a list of them' * may_be_list}, not {value!r}.")
@@ -104,30 +130,32 @@ def _parsed(option: Option, value: Any, own_names: Mapping[str, Any]) -> list[An
     return [strategy_name(one, own_names) if is_strategy else option.parse(one) for one in map(str, values)]
 
 
-def _found(option: Option, value: Any, file: Path, data_dir: Path | None) -> Any:
+def _found(option: Option, value: Any, folder: Path, data_dir: Path | None) -> Any:
     """Take a path from the file's folder, unless it names a table that the data's folder holds."""
     if not _is_path(option, value):
-        return located(value, file.parent) if option.name == "model" else value
+        return located(value, folder) if option.name == "model" else value
     path = Path(value).expanduser()
     if option.name == "dataset" and data_dir is not None:  # to which a relative path will be joined
-        return str(path if (data_dir / path).exists() else (file.parent / path).absolute())
-    return type(value)(file.parent / path)
+        return str(path if (data_dir / path).exists() else (folder / path).absolute())
+    return type(value)(folder / path)
 
 
 def _is_path(option: Option, value: Any) -> bool:
-    is_file = (option.name == "fleet" and value not in FLEETS) or (option.name == "dataset" and is_table(value))
+    is_file = (option.name == "fleet" and value not in FLEETS and not is_given(value)) or (
+        option.name == "dataset" and is_table(value)
+    )
     return is_file or isinstance(value, Path)
 
 
-def _parameters(tables: object) -> dict[str, Mapping[str, Any]]:
+def _parameters(tables: object, own_names: Collection[str]) -> dict[str, Mapping[str, Any]]:
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise ValueError("must hold a table for each strategy, such as [parameters.fedbuff].")
     parsed: dict[str, Mapping[str, Any]] = {}
     for name, written in tables.items():
         table = {key.replace("-", "_"): value for key, value in written.items()}
         if KIND not in table:
-            name = _known(name)
-        elif name.lower() in STRATEGIES or is_reference(name) or not (name.strip() and name.isprintable()):
+            name = name if name in own_names else _known(name)
+        elif name.lower() in RESERVED or is_reference(name) or not (name.strip() and name.isprintable()):
             raise ValueError(f"[parameters.{name}] sets a strategy, so it needs a name of your own.")
         else:
             table[KIND] = strategy_name(str(table[KIND]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
+from fedext.core.target import ON_CLIENTS
 from fedext.experiment.options.values import is_reference, name_among, positive
 
 # A class, and its arguments as a file would give them. Flower's own server optimisers would step batch-norm statistics.
@@ -24,13 +25,29 @@ STRATEGIES: dict[str, tuple[str, dict[str, Any]]] = {
     "compass": ("fedext.strategies:FedCompass", {}),
     "fedcompass": ("fedext.strategies:FedCompass", {}),
 }
+RESERVED = tuple(STRATEGIES)  # a file may use any later name as one of its own, since it could before
+STRATEGIES |= {
+    "over-selection": (STRATEGIES["fedavgm"][0], STRATEGIES["fedavgm"][1] | {"over_selection": 0.3}),
+    "ca2fl": ("fedext.strategies:CA2FL", {}),
+    "fadas": ("fedext.strategies:FADAS", {}),
+    "delayed-nesterov": ("fedext.strategies:DelayedNesterov", {}),
+    "scaffold": ("fedext.strategies:Scaffold", {}),
+    "fednova": ("fedext.strategies:FedNova", {}),
+    "oort": ("fedext.strategies:FedOpt", {"selector": {"type": "Oort"}}),
+    "median": ("fedext.strategies:FedBuff", {"aggregator": {"type": "Median"}}),
+    "trimmed-mean": ("fedext.strategies:FedBuff", {"aggregator": {"type": "TrimmedMean"}}),
+    "central": ("fedext.experiment.setup.yardsticks:Centralised", {}),
+    "alone": ("fedext.experiment.setup.yardsticks:TrainingAlone", {}),
+}
+CENTRAL, ALONE = YARDSTICKS = ("central", "alone")
 DEMO_STRATEGIES = ("fedavg", "fedavgm", "fedadm", "asypfl", "fedasync", "fedbuff", "timelyfl", "compass")
 APP_STRATEGIES = ("fedavg", "fedavgm", "fedasync", "fedbuff")  # these ask nothing of a client
 FLEETS = ("phones", "silos", "equal")
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}  # in torch.optim
 STACKING = {"auto": None, "on": True, "off": False}
 WORD_PERPLEXITY = "word-perplexity"
-METRICS = ("accuracy", "loss", "perplexity", WORD_PERPLEXITY, "personal-accuracy", "personal-loss")
+METRICS = ("accuracy", "loss", "perplexity", WORD_PERPLEXITY, "macro-f1", "auc")
+_FUNCTIONS = {"macro-f1": "fedext.clients.metrics:macro_f1", "auc": "fedext.clients.metrics:auc"}
 NO_TARGET: Final = "none"
 
 
@@ -87,6 +104,17 @@ def located(model: Any, folder: Path) -> Any:
     if is_pretrained(model) and (path := folder / Path(model.removeprefix("hf:")).expanduser()).is_dir():
         return f"hf:{path.resolve()}"
     return model
+
+
+def metric_parts(metric: str) -> tuple[str, str, str | None]:
+    """Return its prefix, its name without that, and the function that measures it, if it needs one."""
+    prefix = next(filter(metric.startswith, ON_CLIENTS), "")
+    name = metric.removeprefix(prefix)
+    return (prefix, name.partition(":")[2], name) if is_reference(name) else (prefix, name, _FUNCTIONS.get(name))
+
+
+def metric_name(metric: str) -> str:
+    return "".join(metric_parts(metric)[:2])
 
 
 def is_same(one: str, other: str) -> bool:

@@ -6,7 +6,7 @@ follow from these declarations. A new option's default must give the old behavio
 
 # ruff: noqa: RUF009  (the calls among Spec's defaults return dataclass fields)
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
@@ -15,11 +15,13 @@ from typing import Any, Literal
 from fedext.core.checks import MAX_DEVICES
 from fedext.experiment.options import names
 from fedext.experiment.options.values import (
+    PRIVACY,
     SCHEDULES,
     compression_method,
     name_among,
     number,
     positive,
+    privacy,
     reference,
     schedule,
     switch,
@@ -43,6 +45,8 @@ class Option:
         A file may give a list of values, which is "tuned" for each strategy, or makes a "condition" of each.
     in_digest
         Whether it tells runs apart. One that does not changes no result, or counts by what it names.
+    others
+        The field that takes all but the last of several values.
     with_app, deployed
         Whether it has any effect on an `--app`, and on real devices.
     on_client
@@ -59,6 +63,7 @@ class Option:
     name: str = ""
     flag: str = ""
     lists: Literal["tuned", "condition"] | None = None
+    others: str = ""
     in_digest: bool = True
     with_app: bool = True
     deployed: bool = True
@@ -85,6 +90,7 @@ _fleet = partial(_declare, "fleet", lists="condition")
 _trace = partial(_fleet, Path, "FILE", in_digest=False, deployed=False)
 _training = partial(_declare, "training", lists="tuned", with_app=False)
 _length = partial(_declare, "length and evaluation")
+_tuning = partial(_declare, "tuning", in_digest=False, deployed=False)
 _live = partial(_declare, "live metrics", in_digest=False)
 _host = partial(_declare, "host", deployed=False)
 _seed = partial(_host, whole(0, 2**63 - 1), "N", in_digest=False)
@@ -148,6 +154,12 @@ class Spec:
         whole(1, MAX_DEVICES), "N", "how many there are, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
     concurrency: int | None = _fleet(
         whole(1), "N", "clients that train at once", f"all; simulated, up to {MAX_DEFAULT_CONCURRENCY}")
+    faulty: float | None = _fleet(
+        number("a share of at least 0 and below 1", lambda value: 0 <= value < 1), "SHARE",
+        "of the clients, which send [bad updates](algorithms/robust.md#faulty-nodes)", "0", deployed=False)
+    fault: str = _fleet(
+        name_among(("flip", "noise")), "HOW", "`flip` reverses a faulty client's update, and `noise` gives it a random "
+        "direction. Both make it ten times as long", default="flip", deployed=False)
 
     strategies: tuple[str, ...] = _training(
         names.strategy_name, "NAME", f"{_listed(names.STRATEGIES)} or `module:Class`", "depends on the command",
@@ -178,6 +190,17 @@ class Spec:
     compression: str | None = _training(
         compression_method, "HOW", "of the uploads: `float16`, `int8`, or `topk:SHARE` for the largest changes alone",
         "`none`", lists="condition", with_app=True)
+    privacy: str | None = _training(
+        privacy, "BUDGET", f"[central differential privacy](privacy.md), such as `{PRIVACY}`", "`none`",
+        lists="condition", with_app=True)
+
+    tune: int | None = _tuning(
+        whole(2, 1000), "N", "[search](tuning.md) each strategy's ranges with this many runs", "only a file's lists")
+    tuning_keys: tuple[str, ...] = _tuning(
+        str, "KEY", "a number in an app's config to search too, alone or as `KEY=LOW:HIGH`", default=(), flag="tune-key")
+    ablations: tuple[str, ...] = _tuning(
+        str, "NAME", "a setting whose list is [not tuned, but reported](studies.md#ablations) value by value",
+        default=(), flag="ablate")
 
     max_seconds: float | None = _length(
         positive, "S", "each run's time, simulated or real",
@@ -186,15 +209,18 @@ class Spec:
         whole(1), "N", "versions of the first strategy. Any others get the time that it took", in_digest=False)
     timeout: float | None = _length(positive, "S", "after which a task counts as failed", "none; on real devices, 3600")
     metric: str | None = _length(
-        str, "NAME", f"{_listed(names.METRICS)}, or any that an app reports. A personal one scores each client's own "
-        "model, or else the shared one, on its own test data",
+        str, "NAME", f"the [metric](metrics.md) to rank by: {_listed(names.METRICS)}, `module:function`, or any that an "
+        "app reports. After `personal-` or `worst-tenth-`, the clients measure it",
         "the first that fits; for text, `perplexity` or `word-perplexity`")
+    also_metrics: tuple[str, ...] = _length(
+        str, "NAME", "a further metric to report", default=(), flag="also-metric", on_client=True)
     better: str | None = _length(
-        name_among(("lower", "higher")), "WAY", "whether `lower` or `higher` values of an app's metric are better",
+        name_among(("lower", "higher")), "WAY", "whether `lower` or `higher` values of your own metric are better",
         "what its name tells, if it does", in_digest=False)
     target: float | Literal["none"] | None = _length(
-        names.target_level, "LEVEL", "of the metric. With `none`, the final value ranks",
-        "accuracy 0.9 or loss 0.35 on digits, 0.8 or 0.55 on Fashion-MNIST, otherwise none")
+        names.target_level, "LEVEL", "of the metric. With `none`, the final value ranks. Of several, all are "
+        "reported and the last ranks",
+        "accuracy 0.9 or loss 0.35 on digits, 0.8 or 0.55 on Fashion-MNIST, otherwise none", others="other_targets")
     stop_at_target: bool = _length(switch, "", "end each run once it meets the target", default=False, with_app=False)
     evaluate_every: int | None = _length(
         whole(0), "N", "versions between the server's evaluations; with 0, only at the end", "evenly in time")
@@ -212,7 +238,7 @@ class Spec:
     seeds: tuple[int, ...] = _seed(
         "fixes the split, the model, the fleet and the run", "0", default=(0,), flag="seed", deployed=True)
     tuning_seeds: tuple[int, ...] = _seed(
-        "for the runs that choose among a file's lists", "as `--seed`", default=(), flag="tuning-seed", with_app=False)
+        "for the runs that tune", "as `--seed`; with `--tune`, others from 1000 on", default=(), flag="tuning-seed")
     device: str = _host(str, "NAME", "`cpu`, `cuda`, `cuda:N` or `auto`", default="cpu", with_app=False)
     workers: int = _host(
         whole(0, 10_000), "N", "Ray actors. They take seconds to start, and never change a result on the CPU",
@@ -228,6 +254,11 @@ class Spec:
     resume: bool = False
     parameters: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by strategy, from a file
     lists: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # by field
+    other_targets: tuple[float, ...] = ()
+    conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by name, the fields that each sets
+    condition: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what tells it from the study's others
+    place: int = field(default=0, compare=False)
+    objects: Mapping[str, Any] = field(default_factory=dict, compare=False)  # given from Python, by their references
 
     def given(self) -> dict[Option, Any]:
         """Return the options that do not have their defaults."""
@@ -240,5 +271,12 @@ OPTIONS: dict[str, Option] = {
     for one in fields(Spec)
     if (option := one.metadata.get("option"))
 }
+
+
+def several(option: Option, values: Sequence[Any]) -> dict[str, Any]:
+    """Return the fields that these values of an option with `others` set."""
+    return {option.name: values[-1], option.others: tuple(one for one in dict.fromkeys(values) if one != values[-1])}
+
+
 TRAINING = tuple(name for name, option in OPTIONS.items() if option.lists == "tuned")
 CONDITIONS = tuple(name for name, option in OPTIONS.items() if option.lists == "condition")

@@ -4,19 +4,27 @@ import math
 import re
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from fedext.core.checks import suggestion
+from fedext.core.errors import SettingError
 
 Schedule: TypeAlias = Callable[[int], float]  # from the version that is sent to a factor on the clients' rate
 
 SCHEDULES = "`constant`, `exponential:FACTOR`, `step:VERSIONS,FACTOR`, `cosine:VERSIONS` or `inverse:DECAY`"
+GIVEN = "python:"
+PRIVACY = "epsilon=4,clip-norm=1,participations=4"
 _REFERENCE = re.compile(r"(?!\d)\w+(\.\w+)*:(?!\d)\w+")
 
 
 def is_reference(text: object) -> bool:
     """Say whether this has the form module:name."""
     return isinstance(text, str) and bool(_REFERENCE.fullmatch(text))
+
+
+def is_given(text: object) -> bool:
+    """Say whether this stands for an object that was given from Python, and that no module holds."""
+    return is_reference(text) and str(text).startswith(GIVEN)
 
 
 def reference(text: str) -> str:
@@ -70,6 +78,28 @@ def compression_method(text: str) -> str:
     if text.lower() != "none":
         parse(text.lower())
     return text.lower()
+
+
+def privacy(text: str) -> str:
+    privacy_of(text)
+    return text.lower().replace(" ", "")
+
+
+def privacy_of(text: str | None) -> dict[str, Any] | None:
+    """Return it as a file's table would give it."""
+    from fedext.core.privacy import Privacy  # it loads NumPy
+
+    if text is None or text.lower() == "none":
+        return None
+    pairs = (entry.partition("=")[::2] for entry in text.lower().replace(" ", "").replace("-n", "_n").split(","))
+    try:
+        table: dict[str, Any] = {key: int(value) if key == "participations" else float(value) for key, value in pairs}
+        Privacy(**table)
+    except SettingError:
+        raise
+    except (TypeError, ValueError):
+        raise ValueError(f"must be like {PRIVACY}, perhaps with ,delta=1e-6, or none, not {text!r}.") from None
+    return {"type": "Privacy", **table}
 
 
 def schedule(text: str) -> str:

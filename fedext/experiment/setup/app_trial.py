@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,19 +12,21 @@ from flwr.clientapp import ClientApp
 
 from fedext.core import keys
 from fedext.core.errors import RunError, SettingError
-from fedext.core.target import Target, is_accuracy, main_metric
-from fedext.experiment.options.names import NO_TARGET
+from fedext.core.target import WORST, Target, is_accuracy, main_metric
+from fedext.experiment.options.names import NO_TARGET, YARDSTICKS
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.options.values import is_reference
-from fedext.experiment.setup.candidates import Candidate
+from fedext.experiment.setup.candidates import APP_CONFIG, Candidate
 from fedext.experiment.setup.catalog import Setting
 from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.pacing import Pace
 from fedext.experiment.setup.rehearsal import Rehearsal
-from fedext.experiment.setup.trial import Launch, Trial, has_absences, make_fleet
+from fedext.experiment.setup.space import Axis, app_axes
+from fedext.experiment.setup.trial import Launch, Trial, has_absences, is_tuned, make_fleet, tuning_seeds
 from fedext.migration import ServerSetup
 from fedext.runs import label
-from fedext.runs.history import History, read_history
+from fedext.runs.history import History
+from fedext.runs.reading import read_history
 from fedext.strategies import EventStrategy, FedOpt
 from fedext.timing import simulate_timing
 from fedext.wire import flower
@@ -48,9 +50,12 @@ class _Shared:
         return min(self.bests.values(), key=lambda one: one.level * (-1 if one.at_least is None else 1), default=None)
 
 
-def trials_of(app: FlowerApp, spec: Spec) -> list["AppTrial"]:
+def trials_of(app: FlowerApp, spec: Spec) -> tuple[list["AppTrial"], list["AppTrial"]]:
+    """Return one for each seed, and those that tune. An app has no validation data, so they use its own scores."""
     shared = _Shared()
-    return [AppTrial(spec, app, seed, shared) for seed in spec.seeds]
+    trials = [AppTrial(spec, app, seed, shared) for seed in spec.seeds]
+    tuning, seeds = dataclasses.replace(spec, resume=False), tuning_seeds(spec) if is_tuned(trials[0]) else ()
+    return trials, [AppTrial(tuning, app, seed, _Shared(shared.rehearsal)) for seed in seeds]
 
 
 class AppTrial(Trial):
@@ -67,13 +72,17 @@ class AppTrial(Trial):
         clients, shared = len(self.fleet), setup.shared
         own = max(1, int(clients * (shared["fraction_train"] or 1)), shared["min_train_nodes"] or 1)
         self.setting = Setting(clients, spec.concurrency or own, None, has_absences=has_absences(self.fleet))
-        for first, *others in self.candidates.values():
-            if others or first.training:
+        for one in (candidate for own in self.candidates.values() for candidate in own):
+            if one.training or one.kind in YARDSTICKS:
                 raise SettingError(
-                    f"[parameters.{first.name}] cannot sweep or set the training of an --app, which has its own "
-                    "settings and no validation data. Give each parameter one value."
+                    f"{one.name} cannot set the training or take the data of an --app, which has its own. To change "
+                    f"the app's config for it, give it {APP_CONFIG} = {{ KEY = VALUE }}."
                 )
-            self.strategy(first, None)
+            for key in one.config.keys() - app.run_config.keys():
+                raise SettingError(f"{APP_CONFIG} of {one.name} has {key}, which [tool.flwr.app.config] lacks.")
+            self.strategy(one, None)
+        for metric in filter(is_reference, (spec.metric, *spec.also_metrics)):
+            raise SettingError(f"An app measures its own metrics. Have it report {metric}, and give that one's name.")
         if (needed := max(spec.concurrency or own, shared["min_available_nodes"] or 1)) > clients:
             raise SettingError(f"The run needs {needed} clients, and has {clients}. Raise --clients.")
         if not isinstance(setup.start["initial_arrays"], ArrayRecord) or not setup.start["initial_arrays"]:
@@ -83,31 +92,51 @@ class AppTrial(Trial):
         self._share, self._logs_training = self._choose_scoring(setup)
         if setup.left_out:
             log.warning("The app's own %s is not among those compared, and none of its logic runs.", setup.left_out)
-        kept = {name: value for name, value in shared.items() if name not in _SAMPLING}
-        self._setup = dataclasses.replace(setup, shared=kept | {"fraction_evaluate": self._share})
+        self._setup = self._with_our_sampling(setup)
+        self._latest: tuple[Mapping[str, Any], ServerSetup] = {}, self._setup
         self.rounds = spec.rounds or (None if spec.max_seconds else setup.start["num_rounds"] or _ROUNDS)
         self.description = {"app": app.name, **self.describe_devices()}
 
     def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
-        settings = {name: value for name, value in self._setup.start.items() if name not in ("num_rounds", "timeout")}
-        return self._app.client_app, self._app.run_config, settings | {"log_train_metrics": self._logs_training}
+        start = self._setup_for(candidate).start
+        settings = {name: value for name, value in start.items() if name not in ("num_rounds", "timeout")}
+        return self._app.client_app, self._config_of(candidate), settings | {"log_train_metrics": self._logs_training}
 
-    def launch(self, *arguments: Any) -> Launch:
-        launch = super().launch(*arguments)
+    def launch(self, candidate: Candidate, *arguments: Any) -> Launch:
+        launch = super().launch(candidate, *arguments)
         own_rounds = self._setup.start["num_rounds"] or self.rounds or _ROUNDS
         pace = Pace(min(own_rounds, self.rounds or own_rounds), launch.settings)
         pace.apply_to(launch.strategy)
-        self._setup.equip(launch.strategy, pace.of_training)
+        self._setup_for(candidate).equip(launch.strategy, pace.of_training)
         return launch
 
+    def client_axes(self, name: str) -> Sequence[Axis]:
+        return list(app_axes(self.spec.tuning_keys, self._app.run_config))
+
+    def _config_of(self, candidate: Candidate) -> dict[str, Any]:
+        return {**self._app.run_config, **candidate.config}
+
+    def _setup_for(self, candidate: Candidate) -> ServerSetup:
+        """The ServerApp makes its train config from the run config, so it must run again where that differs."""
+        if not candidate.config:
+            return self._setup
+        if self._latest[0] != candidate.config:
+            setup = self._app.setup(self.fleet, self.seed, candidate.config)
+            self._latest = candidate.config, self._with_our_sampling(setup)
+        return self._latest[1]
+
+    def _with_our_sampling(self, setup: ServerSetup) -> ServerSetup:
+        kept = {name: value for name, value in setup.shared.items() if name not in _SAMPLING}
+        return dataclasses.replace(setup, shared=kept | {"fraction_evaluate": self._share})
+
     def label(self, candidate: Candidate, **task: Any) -> label.Label:
-        own = super().label(candidate, run_config=self._app.run_config, code=self._app.code, **task)
-        return dataclasses.replace(own, target=self._shared.target if self.seed in self._shared.bests else None)
+        own = super().label(candidate, run_config=self._config_of(candidate), code=self._app.code, **task)
+        return dataclasses.replace(own, target=self._shared.target if self.seed in self._shared.bests else self.target)
 
     def conclude(self, candidate: Candidate, out: Path) -> None:
         shared = self._shared
         if self.seed not in shared.bests and self.spec.target != NO_TARGET:
-            shared.bests[self.seed] = self._choose_target(read_history(out))
+            shared.bests[self.seed] = self.choose_target(read_history(out))
             for folder, earlier in shared.labels.items():
                 label.write(folder, dataclasses.replace(earlier, target=shared.target))
         shared.labels[out] = self.label(candidate)
@@ -143,7 +172,9 @@ class AppTrial(Trial):
     def _choose_scoring(self, setup: ServerSetup) -> tuple[float, bool]:
         """Return the share of the clients that evaluate, and whether the metrics of training must stand in."""
         tried, metric, asked = self._rehearsal, self.spec.metric, self.spec.fraction_evaluate
-        usual = 0.0 if tried.on_server.gives(metric) else setup.shared["fraction_evaluate"] or 1.0
+        by_node = any(name.startswith(WORST) for name in (metric or "", *self.spec.also_metrics))
+        metric = metric and metric.removeprefix(WORST)
+        usual = 0.0 if tried.on_server.gives(metric) and not by_node else setup.shared["fraction_evaluate"] or 1.0
         if (share := usual if asked is None else asked) and tried.clients_can_evaluate:
             tried.evaluate_on_nodes()
         share *= tried.clients_can_evaluate
@@ -159,7 +190,7 @@ class AppTrial(Trial):
             raise SettingError(f"The app has no evaluate_fn, and its clients give no {metric or 'metric'}: {remedy}.")
         return share, True
 
-    def _choose_target(self, run: History) -> Target:
+    def choose_target(self, run: History) -> Target:
         sources = [run.scores, run.client_scores, run.train_scores]
         metric = self.spec.metric or main_metric(next(filter(None, sources), {}))
         values = [one.value for one in run.scores_of(metric) if one.version and math.isfinite(one.value)]

@@ -1,22 +1,23 @@
-"""Unfolds the lists of an experiment: its conditions, and each strategy's candidate settings."""
+"""Unfolds the lists of an experiment into each strategy's candidate settings."""
 
 import dataclasses
+import inspect
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import KIND
 from fedext.experiment.options.names import is_same
-from fedext.experiment.options.spec import CONDITIONS, OPTIONS, TRAINING, Spec
+from fedext.experiment.options.spec import OPTIONS, TRAINING, Spec
 from fedext.experiment.setup import catalog
 
 MAX_COMBINATIONS = 10_000
-_LENGTHS = ("local_steps", "local_epochs")  # two ways to say one thing
+LENGTHS = ("local_steps", "local_epochs")  # two ways to say one thing
+APP_CONFIG = "app_config"  # in a strategy's table, its own values for an app's run config
 _COLLECTION = re.compile(r"\b(?:Sequence|Collection|Iterable|list|tuple)\b")
 
 # A value with its lists settled, after the choices that settled them.
@@ -33,6 +34,7 @@ class Candidate:
     training: Mapping[str, Any]  # fields of Spec
     chosen: Mapping[str, Any]
     tried: int
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # over an app's
 
     def applied_to(self, spec: Spec) -> Spec:
         return dataclasses.replace(spec, lists={}, **self.training)
@@ -40,54 +42,60 @@ class Candidate:
     def as_table(self) -> dict[str, Any]:
         """Return its table for an experiment file."""
         training = {field: value for field, value in self.training.items() if value is not None}
-        return ({} if self.kind == self.name else {KIND: self.kind}) | training | dict(self.parameters)
-
-
-def conditions(spec: Spec) -> dict[str, Spec]:
-    """Return each comparison by the name of its folder. Without a list of conditions, there is one, named ""."""
-    axes = {field: values for field, values in spec.lists.items() if field in CONDITIONS}
-    rest = {field: values for field, values in spec.lists.items() if field not in CONDITIONS}
-    _refuse_too_many(axes.values(), "conditions")
-    settings = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-    names = [",".join(f"{field}={Path(str(value)).name}" for field, value in one.items()) for one in settings]
-    specs = (dataclasses.replace(spec, lists=rest, **one) for one in settings)
-    return dict(zip(folder_names(names), specs, strict=True))
+        config = {APP_CONFIG: dict(self.config)} if self.config else {}
+        return ({} if self.kind == self.name else {KIND: self.kind}) | training | dict(self.parameters) | config
 
 
 def candidates(spec: Spec, name: str) -> list[Candidate]:
     """Return every combination of the lists that bear on a strategy, in the order in which they are written."""
-    kind, table = _table_of(spec, name)
+    kind, table = table_of(spec, name)
     known = catalog.parameters_of(kind)
     own = {key: _training_values(name, key, table.pop(key)) for key in list(table) if _is_training(key, known)}
     shared = {field: spec.lists.get(field, (getattr(spec, field),)) for field in TRAINING}
-    if own.keys() & _LENGTHS:
-        shared |= dict.fromkeys(_LENGTHS, (None,))
+    if own.keys() & LENGTHS:
+        shared |= dict.fromkeys(LENGTHS, (None,))
     training = {
         field: values for field, values in (shared | own).items() if values != (OPTIONS[field].default,) or field in own
     }
-    if all(field in training for field in _LENGTHS):
+    if all(field in training for field in LENGTHS):
         raise SettingError("local-steps and local-epochs both say how long a task is: give one.")
 
-    axes = [_alternatives(OPTIONS[field].flag, values) for field, values in training.items()]
+    axes = [alternatives(OPTIONS[field].flag, values) for field, values in training.items()]
     for key, value in table.items():
-        # Where a parameter takes a list, it takes a list of those to sweep it.
-        depth_taken = len(_COLLECTION.findall(str(known[key].annotation))) if key in known else 0
-        is_value = 0 < _depth(value) <= depth_taken
-        axes.append([({}, value)] if is_value else _alternatives(f"{name}.{key}" if key in TRAINING else key, value))
-    tried = _refuse_too_many(axes, f"settings of {name}")
+        path = f"{name}.{key}" if key in TRAINING else key
+        axes.append(alternatives(path, value) if is_swept(key, value, known) else [({}, value)])
+    tried = refuse_too_many(axes, f"settings of {name}")
 
     def candidate(combination: Sequence[_Alternative]) -> Candidate:
         values = [value for _, value in combination]
         parameters = dict(zip(table, values[len(training) :], strict=True))
-        settled = dict.fromkeys(_LENGTHS if own.keys() & _LENGTHS else ()) | dict(zip(training, values, strict=False))
-        return Candidate(name, kind, parameters, settled, _merged(combination), tried)
+        settled = dict.fromkeys(LENGTHS if own.keys() & LENGTHS else ()) | dict(zip(training, values, strict=False))
+        config = {} if APP_CONFIG in known else parameters.pop(APP_CONFIG, {})
+        if not isinstance(config, dict) or (config and not spec.app):
+            raise SettingError(f"{APP_CONFIG} is a table for an --app, such as {{ learning-rate = 0.1 }}.")
+        return Candidate(name, kind, parameters, settled, _merged(combination), tried, config)
 
     return [candidate(combination) for combination in product(*axes)]
 
 
-def overridden(fields: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Put the command line's options over a file's fields, and over its lists and each strategy's own training."""
-    taken = {*given, *(_LENGTHS if given.keys() & _LENGTHS else ())}
+def is_swept(key: str, value: Any, known: Mapping[str, inspect.Parameter]) -> bool:
+    """Where a parameter takes a list, it takes a list of those to sweep it."""
+    depth_taken = len(_COLLECTION.findall(str(known[key].annotation))) if key in known else 0
+    return not 0 < _depth(value) <= depth_taken
+
+
+def with_entry(table: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:
+    """Return a copy with a value at a path such as "server_optimizer.lr". An app's keys may hold dots themselves."""
+    key, _, rest = path.partition(".")
+    if not rest:
+        return {**table, key: value}
+    inner = table.get(key, {})
+    return {**table, key: {**inner, rest: value} if key == APP_CONFIG else with_entry(inner, rest, value)}
+
+
+def overridden(fields: Mapping[str, Any], given: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
+    """Put the command line's options over a file's fields, its lists and conditions, and each strategy's training."""
+    taken = {*taken, *given, *(LENGTHS if given.keys() & LENGTHS else ())}
     kept = {field: value for field, value in fields.items() if field not in taken}
     kept["lists"] = {field: values for field, values in fields.get("lists", {}).items() if field not in taken}
     kept["parameters"] = {
@@ -100,6 +108,8 @@ def overridden(fields: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
         }
         for name, table in fields.get("parameters", {}).items()
     }
+    if "conditions" in kept:
+        kept["conditions"] = {name: overridden(own, {}, taken) for name, own in kept["conditions"].items()}
     return kept | dict(given)
 
 
@@ -114,7 +124,7 @@ def folder_names(names: Sequence[str]) -> list[str]:
     return safe
 
 
-def _table_of(spec: Spec, name: str) -> tuple[str, dict[str, Any]]:
+def table_of(spec: Spec, name: str) -> tuple[str, dict[str, Any]]:
     tables = [table for other, table in spec.parameters.items() if is_same(other, name)]
     table = {key: value for one in tables for key, value in one.items()}
     return table.pop(KIND, name), table
@@ -135,23 +145,23 @@ def _depth(value: Any) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
-def _alternatives(name: str, value: Any) -> list[_Alternative]:
+def alternatives(name: str, value: Any) -> list[_Alternative]:
     if isinstance(value, dict):
-        axes = [_alternatives(f"{name}.{key}", item) for key, item in value.items()]
-        _refuse_too_many(axes, f"values of {name}")
+        axes = [alternatives(f"{name}.{key}", item) for key, item in value.items()]
+        refuse_too_many(axes, f"values of {name}")
         return [(_merged(one), dict(zip(value, (item for _, item in one), strict=True))) for one in product(*axes)]
     if not isinstance(value, list | tuple):
         return [({}, value)]
     if not value:
         raise SettingError(f"{name} is an empty list. Give it values to try, or leave it out.")
     return [
-        (({name: _shown(item)} if len(value) > 1 else {}) | chosen, settled)
+        (({name: shown(item)} if len(value) > 1 else {}) | chosen, settled)
         for item in value
-        for chosen, settled in (_alternatives(name, item) if isinstance(item, dict) else [({}, item)])
+        for chosen, settled in (alternatives(name, item) if isinstance(item, dict) else [({}, item)])
     ]
 
 
-def _shown(value: Any) -> Any:
+def shown(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     fixed = ", ".join(f"{key}={item}" for key, item in value.items() if key != "type" and not isinstance(item, list))
@@ -162,7 +172,7 @@ def _merged(combination: Iterable[_Alternative]) -> dict[str, Any]:
     return {name: value for chosen, _ in combination for name, value in chosen.items()}
 
 
-def _refuse_too_many(axes: Iterable[Sequence[Any]], what: str) -> int:
+def refuse_too_many(axes: Iterable[Sequence[Any]], what: str) -> int:
     if (count := math.prod(map(len, axes))) > MAX_COMBINATIONS:
         raise SettingError(f"The lists make {count:,} {what}, and the limit is {MAX_COMBINATIONS:,}. Shorten them.")
     return count

@@ -1,7 +1,7 @@
 """The strategy behind each name of the command line."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from fedext.core.checks import suggestion
 from fedext.core.errors import SettingError
 from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import TRAINING
-from fedext.experiment.options.values import Schedule, schedule_of
+from fedext.experiment.options.values import Schedule, is_given, privacy_of, schedule_of
 from fedext.strategies import AdaptiveFedProx, EventStrategy, FedADM, FedOpt
 from fedext.tasks import references
 from fedext.wire.flower import log
@@ -22,8 +22,12 @@ from fedext.wire.flower import log
 # What a table with a `type` can stand for.
 _VALUES = {
     name.lower(): getattr(strategies, name)
-    for name in ("Momentum", "Adagrad", "Adam", "Yogi", "Constant", "Hinge", "Polynomial", "Resource")
+    for name in (
+        *("Momentum", "Adagrad", "Adam", "Yogi", "Constant", "Hinge", "Polynomial", "Resource"),
+        *("Median", "TrimmedMean", "Oort", "Privacy"),
+    )
 }
+_PROXIMAL_MUS = (0.001, 0.01, 0.1, 1.0)  # those of FedProx's paper. Flower's class declares none
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,16 @@ class Setting:
     on_our_loop: bool = False
     lr_schedule: str | None = None
     has_absences: bool = False
+    privacy: str | None = None
 
 
 def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) -> Strategy:
     """Build what a name or "module:Class" stands for, with `parameters` over its defaults."""
     (kind, arguments), given = _entry(name), dict(parameters)
+    if privacy := privacy_of(setting.privacy):
+        given = {"privacy": privacy} | given
     # The same arithmetic, where Flower's loop cannot serve, or would wait until a full round's nodes are online.
-    if (setting.on_our_loop or setting.has_absences) and kind in (FedAvg, FedProx):
+    if (setting.on_our_loop or setting.has_absences or "privacy" in given) and kind in (FedAvg, FedProx):
         mu = given.pop("proximal_mu", arguments.get("proximal_mu"))
         kind, arguments = (FedOpt, {}) if mu is None else (AdaptiveFedProx, {"mu": mu, "mu_step": 0})
     elif setting.on_our_loop and not issubclass(kind, EventStrategy):
@@ -66,6 +73,60 @@ def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) ->
 
 def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
     return _signature(_entry(name)[0])
+
+
+def declared_ranges(
+    name: str, given: Mapping[str, Any], concurrency: int
+) -> tuple[dict[str, Any], dict[str, tuple[Sequence[Any], Any]]]:
+    """Return the default tables that a search fills in, and by its path each range with the setting's default."""
+    kind, arguments = _entry(name)
+    defaults = {key: one.default for key, one in _signature(kind).items()} | arguments
+    own = _ranges_of(kind, concurrency) | ({"proximal_mu": _PROXIMAL_MUS} if kind is FedProx else {})
+    ranges = {key: (values, defaults.get(key)) for key, values in own.items()}
+    if "server_optimizer" in given:  # it has a rate of its own
+        ranges.pop("server_lr", None)
+    tables = {key: table for key, value in defaults.items() if (table := as_table(value))}
+    for key, table in {**tables, **given}.items():
+        if part := isinstance(table, dict) and _VALUES.get(str(table.get("type")).lower()):
+            usual = {inner: one.default for inner, one in _signature(part).items()} | table
+            ranges |= {f"{key}.{inner}": (one, usual[inner]) for inner, one in _ranges_of(part, concurrency).items()}
+    return {key: table for key, table in tables.items() if any(path.startswith(f"{key}.") for path in ranges)}, ranges
+
+
+def as_table(value: Any) -> dict[str, Any] | None:
+    """Return what a file would say for one of our values, such as Adam(lr=0.01). None if it is something else."""
+    if type(value) not in _VALUES.values():
+        return None
+    changed = {
+        key: getattr(value, key) for key, one in _signature(type(value)).items() if getattr(value, key) != one.default
+    }
+    return {"type": type(value).__name__, **changed}
+
+
+def as_python(name: str, setting: Setting, parameters: Mapping[str, Any]) -> str:
+    """Return the call that makes this strategy in a ServerApp."""
+
+    def call(kind: str, arguments: Mapping[str, Any]) -> str:
+        return f"{kind}({', '.join(f'{key}={written(value)}' for key, value in arguments.items() if key != 'type')})"
+
+    def written(value: Any) -> str:
+        table = value if isinstance(value, dict) else as_table(value)
+        return call(_VALUES[table["type"].lower()].__name__, table) if table else repr(value)
+
+    kind, arguments = _entry(name)
+    shared = {key: value for key, value in _sampling(kind, setting).items() if key in _signature(kind) and value}
+    privacy = {"privacy": table} if (table := privacy_of(setting.privacy)) else {}
+    kept = {key: shared[key] for key in ("budget", "concurrency", "fraction_train") if key in shared}
+    return call(kind.__name__, {**arguments, **kept, **privacy, **parameters})
+
+
+def _ranges_of(kind: type, concurrency: int) -> dict[str, Sequence[Any]]:
+    declared = kind.tuning_ranges(concurrency) if hasattr(kind, "tuning_ranges") else {}
+    if not isinstance(declared, Mapping) or not all(isinstance(one, list | tuple | range) for one in declared.values()):
+        raise SettingError(f'{kind.__name__}.tuning_ranges must return lists by name, such as {{"alpha": [0.1, 0.3]}}.')
+    for key in declared.keys() - {*_signature(kind), *TRAINING}:
+        raise SettingError(f"{kind.__name__}.tuning_ranges names {key}, which is none of its parameters.")
+    return dict(declared)
 
 
 def _entry(name: str) -> tuple[Any, dict[str, Any]]:
@@ -132,7 +193,7 @@ def _value(value: Any) -> Any:
     if isinstance(value, list):
         return [_value(item) for item in value]
     if not isinstance(value, dict):
-        return value
+        return references.load("the parameter", value) if is_given(value) else value
     if (kind := _VALUES.get(str(value.get("type")).lower())) is None:
         raise SettingError(f"a table needs a type, one of {', '.join(kind.__name__ for kind in _VALUES.values())}.")
     return _call(kind, {}, {key.replace("-", "_"): item for key, item in value.items() if key != "type"})

@@ -1,7 +1,7 @@
 """One seed of an experiment on a data set: its data split, its defaults filled in and all of it checked."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,16 @@ from fedext.clients.losses import perplexity_of
 from fedext.clients.torch_client import pick_device
 from fedext.core import keys
 from fedext.core.errors import SettingError
-from fedext.core.target import PERSONAL
-from fedext.experiment.options.names import STACKING, WORD_PERPLEXITY, is_table
+from fedext.core.target import ON_CLIENTS
+from fedext.experiment.options.names import ALONE, CENTRAL, STACKING, WORD_PERPLEXITY, is_table
 from fedext.experiment.options.spec import MAX_DEFAULT_CONCURRENCY, Spec
 from fedext.experiment.setup import inputs
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.catalog import Setting
 from fedext.experiment.setup.recipe import Recipe
-from fedext.experiment.setup.trial import Trial, has_absences, make_fleet
+from fedext.experiment.setup.space import Axis, client_axes
+from fedext.experiment.setup.trial import Trial, has_absences, is_tuned, make_fleet, tuning_seeds
+from fedext.experiment.setup.yardsticks import one_machine
 from fedext.fleet import Fleet
 from fedext.runs.label import Label
 from fedext.runtime.settings import EvaluateFn
@@ -32,7 +34,8 @@ from fedext.strategies import AsyPFL, FedCompass
 from fedext.tasks.data import Data
 from fedext.tasks.sharing import share_out
 from fedext.wire import records
-from fedext.wire.flower import log
+
+_SCORES_ALONE, _SCORED_ALONE = 10, 20  # each of these nodes goes through the whole test set, each of these times
 
 
 class DataTrial(Trial):
@@ -73,7 +76,7 @@ class DataTrial(Trial):
         if data.tokens_per_word:
             self._evaluate_fn = partial(_with_word_perplexity, self._evaluate_fn, data.tokens_per_word)
         if not (spec.max_seconds or spec.rounds):
-            self.max_seconds = self._usual_seconds(everyone)
+            self.max_seconds = self.own_seconds = self._usual_seconds(everyone)
 
     def ingredients(self, candidate: Candidate) -> tuple[ClientApp, Mapping[str, Any], dict[str, Any]]:
         recipe = self.recipe(candidate)
@@ -86,7 +89,34 @@ class DataTrial(Trial):
             "evaluate_fn": self._evaluate_fn,
             "target": self.target if self.spec.stop_at_target else None,
         }
-        return self._client(recipe), {name: value for name, value in task.items() if value} | recipe.training, settings
+        train, test = self._train, self._test
+        if candidate.kind == CENTRAL:
+            train, test = [self._data.train], [self._data.test]
+            settings |= {"train_config": self._pooled_config(candidate), "compression": None}
+        elif candidate.kind == ALONE:
+            test = test if _is_on_clients(self.spec.metric) else [self._data.test] * len(train)
+            settings |= {"evaluate_fn": None, "target": None, "max_federated_evaluations": _SCORES_ALONE}
+            settings |= {"evaluate_config": ConfigRecord({keys.EVALUATE_PERSONAL: 1}), "compression": None}
+        client = recipe.client_app(train, test, self.spec.device, STACKING[self.spec.stack])
+        return client, {name: value for name, value in task.items() if value} | recipe.training, settings
+
+    def fleet_for(self, candidate: Candidate) -> Fleet:
+        if candidate.kind != CENTRAL:
+            return self.fleet
+        return one_machine(self.fleet, self._task_seconds(candidate, list(map(len, self._train))))
+
+    def setting_for(self, candidate: Candidate) -> Setting:
+        setting = super().setting_for(candidate)
+        if candidate.kind == CENTRAL:
+            return replace(setting, clients=1, concurrency=1, privacy=None)
+        if candidate.kind == ALONE:
+            share = setting.fraction_evaluate if _is_on_clients(self.spec.metric) else _SCORED_ALONE / setting.clients
+            return replace(setting, fraction_evaluate=min(1.0, share or 1.0), privacy=None)
+        return setting
+
+    def client_axes(self, name: str) -> Sequence[Axis]:
+        defaults = inputs.defaults_of(self.candidates[name][0].applied_to(self.spec))
+        return client_axes(defaults.lr, defaults.local_steps)
 
     def hand_over(self, candidate: Candidate, out: Path) -> None:
         if pretrained := self.recipe(candidate).pretrained:
@@ -117,35 +147,54 @@ class DataTrial(Trial):
             keys.LEARNING_RATE: spec.lr or defaults.lr,
         }
 
+    def _pooled_config(self, candidate: Candidate) -> ConfigRecord:
+        """Do in one task what the clients that train at once do in theirs."""
+        config, at_once = self._train_config(candidate), self.setting.concurrency or len(self.fleet)
+        factors = {keys.LOCAL_STEPS: at_once, keys.LOCAL_EPOCHS: at_once / len(self.fleet)}
+        return ConfigRecord({key: value * factors.get(key, 1) for key, value in config.items()})
+
+    def _task_seconds(self, candidate: Candidate, examples: Sequence[int]) -> Iterator[float]:
+        """Yield the usual time of a task on each device, if those hold so many examples."""
+        size, config = (
+            records.payload_bytes(RecordDict({"arrays": self._initial_arrays})),
+            self._train_config(candidate),
+        )
+        batch = int(config[keys.BATCH_SIZE])
+        for device, held in zip(self.fleet, examples, strict=True):
+            steps, usual = config.get(keys.LOCAL_STEPS), device.usual_conditions()
+            computing = usual.compute_seconds(steps or math.ceil(config[keys.LOCAL_EPOCHS] * held / batch), batch)
+            yield usual.download_seconds(size) + computing + usual.upload_seconds(size)
+
     def _usual_seconds(self, everyone: list[Candidate]) -> float:
         """Return the time of some of the longest tasks on the slowest device."""
-        size, examples = records.payload_bytes(RecordDict({"arrays": self._initial_arrays})), max(map(len, self._train))
-        lengths = {
-            (config.get(keys.LOCAL_STEPS) or math.ceil(config[keys.LOCAL_EPOCHS] * examples / batch), batch)
-            for config in map(self._train_config, everyone)
-            for batch in [int(config[keys.BATCH_SIZE])]
-        }
-        slowest = max(
-            usual.download_seconds(size) + usual.compute_seconds(steps, batch) + usual.upload_seconds(size)
-            for usual in (device.usual_conditions() for device in self.fleet)
-            for steps, batch in lengths
-        )
+        most = [max(map(len, self._train))] * len(self.fleet)
+        by_length = {repr({**self._train_config(one), keys.LEARNING_RATE: 0}): one for one in everyone}
+        slowest = max(max(self._task_seconds(one, most)) for one in by_length.values())
         return float(f"{self._defaults.rounds * slowest:.2g}")
 
 
 def trials_on(data: Data, spec: Spec) -> tuple[list[DataTrial], list[DataTrial]]:
     """Return one for each seed, and those that tune on validation data."""
-    trials = [DataTrial(spec, data, seed) for seed in spec.seeds]
-    first = trials[0]
-    if all(len(own) == 1 for own in first.candidates.values()):
-        if spec.tuning_seeds:
-            log.warning("No setting has a list of values, so nothing is tuned, and --tuning-seed has no effect.")
-        return trials, []
-    if spec.rounds:
-        raise SettingError("The settings of a sweep differ in how long a round takes: give max-seconds, not rounds.")
-    tuning = replace(first.spec, stop_at_target=inputs.can_stop_at_target(first.spec), resume=False)
-    validation = data.for_tuning()
-    return trials, [DataTrial(tuning, validation, seed) for seed in spec.tuning_seeds or spec.seeds]
+    trials, tuning_trials = [DataTrial(spec, data, seed) for seed in spec.seeds], []
+    if is_tuned(first := trials[0]):
+        if spec.rounds:
+            raise SettingError(
+                "The settings of a sweep differ in how long a round takes: give max-seconds, not rounds."
+            )
+        tuning = replace(
+            first.spec, stop_at_target=inputs.can_stop_at_target(first.spec), resume=False, other_targets=()
+        )
+        validation = data.for_tuning()
+        tuning_trials = [DataTrial(tuning, validation, seed) for seed in tuning_seeds(spec)]
+    if first.own_seconds:  # it is that of seed 0, so that neither a seed nor the choice of seeds changes it
+        seconds = (next((one for one in trials if one.seed == 0), None) or DataTrial(spec, data, 0)).own_seconds
+        for trial in (*trials, *tuning_trials):
+            trial.max_seconds = seconds
+    return trials, tuning_trials
+
+
+def _is_on_clients(metric: str | None) -> bool:
+    return str(metric).startswith(ON_CLIENTS)
 
 
 def _with_word_perplexity(evaluate: EvaluateFn, tokens_per_word: float, version: int, arrays: ArrayRecord) -> Any:
@@ -161,9 +210,9 @@ def _setting_of(spec: Spec, fleet: Fleet, is_deployed: bool) -> Setting:
         raise SettingError(f"--concurrency is {spec.concurrency}, but there are only {clients} clients.")
     concurrency = spec.concurrency or (None if is_deployed else min(clients, MAX_DEFAULT_CONCURRENCY))
     share = spec.fraction_evaluate
-    if str(spec.metric).startswith(PERSONAL):
+    for metric in filter(_is_on_clients, (spec.metric, *spec.also_metrics)):
         if share == 0:
-            raise SettingError(f"The clients measure {spec.metric}, so --fraction-evaluate must be above 0.")
+            raise SettingError(f"The clients measure {metric}, so --fraction-evaluate must be above 0.")
         share = share or 1.0
     return Setting(clients, concurrency, share, on_our_loop=is_deployed, has_absences=has_absences(fleet))
 

@@ -73,10 +73,11 @@ class FlowerApp:
         self.client_app, self._server_app = (_load(reference) for reference in components)
         self.code = [zlib.crc32(file.read_bytes()) for file in code_files(folder, components)]
 
-    def setup(self, fleet: Fleet, seed: int) -> ServerSetup:
+    def setup(self, fleet: Fleet, seed: int, overrides: Mapping[str, Any] | None = None) -> ServerSetup:
         """Run the ServerApp until it starts its strategy. So its own code builds the model and the evaluation."""
-        grid = _GridForSetup(InProcessHost(self.client_app, self.run_config, {}), fleet, seed)
-        context = Context(1, 0, {}, RecordDict(), dict(self.run_config))
+        config = {**self.run_config, **(overrides or {})}
+        grid = _GridForSetup(InProcessHost(self.client_app, config, {}), fleet, seed)
+        context = Context(1, 0, {}, RecordDict(), dict(config))
         with ExitStack() as stack:
             stack.enter_context(flower.server_identity())
             stack.enter_context(seeded(derive_seed(seed, "first model")))

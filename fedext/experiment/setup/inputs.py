@@ -9,7 +9,7 @@ import torch
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
-from fedext.core.target import PERSONAL, Target, is_accuracy, lower_is_better
+from fedext.core.target import ON_CLIENTS, Target, is_accuracy, lower_is_better
 from fedext.experiment.options.names import (
     DEFAULTS,
     METRICS,
@@ -20,10 +20,13 @@ from fedext.experiment.options.names import (
     is_pretrained,
     is_table,
     located,
+    metric_name,
+    metric_parts,
     optimizer_of,
 )
 from fedext.experiment.options.spec import Spec
-from fedext.tasks import datasets
+from fedext.experiment.options.values import is_reference
+from fedext.tasks import datasets, references
 from fedext.tasks.data import REGRESSION, Data
 from fedext.tasks.table import read_table_data
 from fedext.tasks.text_table import read_text_table
@@ -50,9 +53,10 @@ def load_data(spec: Spec) -> Data:
     return datasets.load(spec.dataset, spec.data_dir)
 
 
-def source_of(spec: Spec) -> tuple[str, str | None]:
+def source_of(spec: Spec) -> tuple[object, ...]:
     """Conditions with the same source share their data. A pretrained model has tokens of its own."""
-    return spec.dataset, spec.model if is_pretrained(spec.model) else None
+    reading = (getattr(spec, name) for name in ("dataset", "data_dir", "max_tokens", *COLUMNS))
+    return *reading, spec.model if is_pretrained(spec.model) else None
 
 
 def _refuse_idle_options(spec: Spec) -> None:
@@ -103,14 +107,34 @@ def completed(spec: Spec, data: Data) -> Spec:
     by_shape = "lstm" if _is_sequence(data) else "cnn" if len(data.input_shape) == 3 else "mlp"
     partition = "natural" if data.owners is not None else "iid" if data.labels is None else "dirichlet:0.5"
     fits = {"perplexity": _is_sequence(data), WORD_PERPLEXITY: data.tokens_per_word is not None}
-    offered = [name for name in METRICS if fits.get(name, not (data.classes == REGRESSION and is_accuracy(name)))]
-    usual = next((name for name in reversed(fits) if fits[name]), offered[0])
+    of_classes = {"accuracy": data.classes != REGRESSION} | dict.fromkeys(("macro-f1", "auc"), data.labels is not None)
+    offered = [name for name in METRICS if (fits | of_classes).get(name, True)]
+    metric = spec.metric or next((name for name in reversed(fits) if fits[name]), offered[0])
+    also = tuple(dict.fromkeys([*spec.also_metrics, *([metric] if metric_parts(metric)[2] else [])]))
+    for one in (metric, *also):
+        prefix, name, function = metric_parts(one)
+        if is_reference(one.removeprefix(prefix)):
+            _check_function(name, str(function), offered)
+        elif prefix and name in ("auc", WORD_PERPLEXITY):
+            raise SettingError(f"{name} is measured on the server's test set, so there is no {one}.")
+        elif name not in (metric_parts(other)[1] for other in also if ":" in other):
+            checks.one_of(
+                "--metric, for this data," if one == metric else "--also-metric, for this data,", name, offered
+            )
     return dataclasses.replace(
         spec,
         model=located(spec.model, Path()) or defaults_for(spec.dataset).model or by_shape,
         partition=spec.partition or partition,
-        metric=checks.one_of("--metric, for this data,", spec.metric or usual, offered),
+        metric=metric_name(metric),
+        also_metrics=also,
     )
+
+
+def _check_function(name: str, reference: str, taken: Sequence[str]) -> None:
+    if name in taken:
+        raise SettingError(f"fedext has a metric named {name} already. Give your function another name.")
+    if not callable(references.load("--metric", reference)):
+        raise SettingError(f"--metric {reference} must be a function of (outputs, targets) that returns a number.")
 
 
 def natural_clients(spec: Spec, data: Data) -> int | None:
@@ -125,22 +149,33 @@ def usual_clients(spec: Spec, data: Data) -> int:
 
 def target_of(spec: Spec) -> Target | None:
     assert spec.metric is not None
-    if spec.better and spec.better != (usual := "lower" if lower_is_better(spec.metric) else "higher"):
-        raise SettingError(f"--better is for an app's own metric. For {spec.metric}, {usual} is better.")
-    is_personal = spec.metric.startswith(PERSONAL)
-    level = getattr(defaults_for(spec.dataset), spec.metric, None) if spec.target is None else spec.target
-    if spec.stop_at_target and is_personal:
+    is_ours = metric_parts(spec.metric)[1] in METRICS
+    if is_ours and spec.better and spec.better != (usual := "lower" if lower_is_better(spec.metric) else "higher"):
+        raise SettingError(f"--better is for a metric of your own. For {spec.metric}, {usual} is better.")
+    Target.best_of(spec.metric, [0], spec.better)
+    defaults = defaults_for(spec.dataset)
+    level = (
+        {"accuracy": defaults.accuracy, "loss": defaults.loss}.get(spec.metric) if spec.target is None else spec.target
+    )
+    if spec.stop_at_target and spec.metric.startswith(ON_CLIENTS):
         raise SettingError(f"--stop-at-target needs a metric that the server measures, and {spec.metric} is not one.")
     if level in (None, NO_TARGET):
         if spec.stop_at_target:
             raise SettingError(f"--stop-at-target needs a --target: a level of {spec.metric}.")
         return None
-    most = 1 if is_accuracy(spec.metric) else None
-    return Target.best_of(spec.metric, [checks.number(f"--target, as {spec.metric},", level, above=0, at_most=most)])
+    most = 1 if is_accuracy(spec.metric) or metric_parts(spec.metric)[1] in ("macro-f1", "auc") else None
+    levels = [
+        checks.number(f"--target, as {spec.metric},", one, above=0, at_most=most)
+        for one in (*spec.other_targets, level)
+    ]
+    target = Target.best_of(spec.metric, levels[-1:], spec.better)
+    if spec.stop_at_target and target != Target.best_of(spec.metric, levels, spec.better):
+        raise SettingError("With --stop-at-target, a run ends at the last --target. Give the hardest one last.")
+    return target
 
 
 def can_stop_at_target(spec: Spec) -> bool:
-    return target_of(spec) is not None and not str(spec.metric).startswith(PERSONAL)
+    return target_of(spec) is not None and not str(spec.metric).startswith(ON_CLIENTS)
 
 
 def _is_sequence(data: Data) -> bool:

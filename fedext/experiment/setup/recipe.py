@@ -13,7 +13,7 @@ from fedext.clients.factories import reusing
 from fedext.clients.operations import count_gflop
 from fedext.clients.torch_client import NodeData, TorchClient
 from fedext.core.errors import FedextError, SettingError
-from fedext.experiment.options.names import OPTIMIZERS, is_pretrained, optimizer_of
+from fedext.experiment.options.names import OPTIMIZERS, is_pretrained, metric_parts, optimizer_of
 from fedext.experiment.options.spec import Spec
 from fedext.tasks import references
 from fedext.tasks.data import Data
@@ -89,6 +89,8 @@ class Recipe:
         if self.pretrained:
             arguments |= {"exchange": "trainable", "collate": partial(collate, padding=self.pretrained.padding)}
         arguments |= {name: self.training[name] for name in ("clip_norm", "mixed_precision") if name in self.training}
+        if functions := {name: function for _, name, function in map(metric_parts, options.also_metrics) if function}:
+            arguments["metrics"] = {name: references.load("--metric", one) for name, one in functions.items()}
         if parts := self.training.get("parts"):
             arguments["parts"] = [references.load("the client part", part) for part in parts]
         if options.client is None:

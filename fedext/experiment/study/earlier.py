@@ -13,9 +13,11 @@ from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import Plan
+from fedext.experiment.study.scores import Scores
 from fedext.fleet.fleet import had_former_outages, with_former_outages
 from fedext.runs import label
-from fedext.runs.history import SUPERSEDED, History, read_history
+from fedext.runs.history import SUPERSEDED, History
+from fedext.runs.reading import read_history
 from fedext.store.files import is_locked, read_json, replacing
 from fedext.store.folder import (
     CHECKPOINT_FILE,
@@ -83,6 +85,22 @@ def keep_outages(trials: Sequence[Trial], out: Path) -> None:
     if any(had_former_outages(trial.fleet, fleet_digests(out.glob("*"), trial.seed)) for trial in trials):
         for trial in trials:
             trial.fleet = with_former_outages(trial.fleet)
+
+
+def keep_lengths(trials: Sequence[Trial], out: Path) -> None:
+    """A study that began with a default time for each seed goes on so, its tuning too."""
+    differing = [trial for trial in trials if trial.own_seconds not in (None, trial.max_seconds)]
+    runs = (read_json(file, FORMAT_VERSION).get("settings", {}) for file in out.glob(f"*/{RUN_FILE}") if differing)
+    lengths, scored = (
+        {(run.get("seed"), run.get("max_seconds")) for run in runs},
+        Scores(out).by_key if differing else (),
+    )
+    if any(
+        (trial.seed, trial.own_seconds) in lengths or any(key.endswith(f"-{trial.own_seconds:g}") for key in scored)
+        for trial in differing
+    ):
+        for trial in trials:
+            trial.max_seconds = trial.own_seconds
 
 
 def keep_defaults(trials: Sequence[Trial], stems: Mapping[str, str], out: Path, is_former_sweep: bool) -> None:

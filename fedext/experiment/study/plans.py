@@ -5,9 +5,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from fedext.core.target import Target
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
 from fedext.runtime.settings import EventCallback
+
+
+@dataclass(frozen=True)
+class Race:
+    """How a search judges a run. It is stopped if, by the time of a milestone, it has never had that one's value."""
+
+    metric: str
+    better: str
+    target: Target | None
+    milestones: tuple[tuple[float, float], ...] = ()
+    evaluate_gap: float = 0.0
+
+    @property
+    def sign(self) -> int:
+        """The factor on a value that makes less better."""
+        return 1 if self.better == "lower" else -1
 
 
 @dataclass(frozen=True)
@@ -20,6 +37,7 @@ class Plan:
     seconds: float | None
     folder: Path | None = None
     give_up_at: float | None = None
+    race: Race | None = None
 
     def carry_out(self, trial: Trial, folder: Path, on_event: EventCallback) -> float:
         """Return the run's seconds."""

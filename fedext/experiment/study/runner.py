@@ -9,15 +9,19 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedext.core.errors import SettingError
+from fedext.core.target import lower_is_better
 from fedext.experiment.options.file import holds_experiment, write_experiment
 from fedext.experiment.options.spec import OPTIONS, TRAINING, Spec
-from fedext.experiment.setup.app_trial import trials_of
-from fedext.experiment.setup.candidates import Candidate, conditions, folder_names
+from fedext.experiment.setup.app_trial import AppTrial, trials_of
+from fedext.experiment.setup.candidates import Candidate, folder_names
+from fedext.experiment.setup.conditions import conditions
 from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.trial import Trial
-from fedext.experiment.study import earlier, live
-from fedext.experiment.study.plans import Chain, Plan
-from fedext.experiment.study.tuning import SCORES_FILE, Scores, Tuning, measure
+from fedext.experiment.study import earlier, live, pilot
+from fedext.experiment.study.plans import Chain, Plan, Race
+from fedext.experiment.study.scores import SCORES_FILE, Scores, measure
+from fedext.experiment.study.search import Search
+from fedext.experiment.study.tuning import Tuning
 from fedext.grids.local_ray import cluster_cpus, local_ray
 from fedext.report.summary import write_csv
 from fedext.runs import label
@@ -40,11 +44,12 @@ def prepare(spec: Spec) -> dict[str, "Comparison"]:
     """Return each comparison by its subfolder. Every fault in the settings and the data is found here."""
     if spec.code_dir:
         references.search_in(spec.code_dir)
-    live.check(spec)
-    specs = conditions(spec)
+    references.provide(spec.objects)
+    for one in (specs := conditions(spec)).values():
+        live.check(one)
     if spec.app is not None:
         app = FlowerApp(spec.app)
-        return {name: Comparison(one, trials_of(app, one)) for name, one in specs.items()}
+        return {name: Comparison(one, *trials_of(app, one)) for name, one in specs.items()}
     from fedext.experiment.setup import data_trial, inputs  # they load PyTorch, which an app may not have
 
     by_source = {inputs.source_of(one): one for one in specs.values()}
@@ -64,6 +69,8 @@ class Comparison:
         self.first, self._spec = trials[0], spec
         self._trials, self._tuning_trials = trials, tuning_trials
         self.is_tuned = bool(tuning_trials)
+        self._spaces = {name: self.first.space(name) for name in spec.strategies if spec.tune}
+        self.chosen: dict[str, Candidate] = {}
         self._stems = dict(zip(self._spec.strategies, folder_names(self._spec.strategies), strict=True))
 
     def examine(self, out: Path) -> None:
@@ -73,6 +80,7 @@ class Comparison:
         if self._spec.resume:
             earlier.refuse_other_task(self.first, out)
             earlier.keep_outages(trials := [*self._trials, *self._tuning_trials], out)
+            earlier.keep_lengths(trials, out)
             earlier.keep_defaults(trials, self._stems, out, self.is_tuned and Scores(out).has_former_defaults)
         earlier.refuse_other_encoding(out, self.first.encoding)
         if self.is_tuned and not (out / SCORES_FILE).exists():  # a sweep of ours writes that first
@@ -83,6 +91,8 @@ class Comparison:
 
     def host_seconds(self, out: Path) -> float | None:
         """Estimate how long the runs will take that `out` does not hold yet."""
+        if self.is_tuned:
+            return None
         total = 0.0
         for trial in self._trials:
             folders = {name: self._folder(out, name, trial.seed) for name in self._spec.strategies}
@@ -111,16 +121,15 @@ class Comparison:
         return [self._folder(out, name, trial.seed) for trial in self._trials for name in spec.strategies]
 
     def _tune_and_run(self, out: Path, audience: Audience, drive: Callable[[Iterable[Chain]], None]) -> None:
-        positions = dict(enumerate(self._tuning_trials, start=len(self._trials)))
-        sweeps = {name: Tuning(own, positions) for name, own in self.first.candidates.items() if len(own) > 1}
-
-        def tell(done: int, best: Candidate) -> None:
-            audience.tuned(best.name, done, best.tried, format_setting(best.chosen))
+        def tell(done: int, total: int, best: Candidate) -> None:
+            audience.tuned(best.name, done, total, format_setting(best.chosen))
 
         scores = Scores(out)
         label.write_encoding(out, self.first.encoding)
+        sweeps = self._sweeps(scores) if self.is_tuned else {}
         drive([sweep.chain(scores, tell) for sweep in sweeps.values()])
         chosen = [sweeps[name].best if name in sweeps else own[0] for name, own in self.first.candidates.items()]
+        self.chosen = {candidate.name: candidate for candidate in chosen}
         if sweeps:
             with earlier.keeping_the_old(out / TUNING_FILE) as path:
                 write_csv([line for sweep in sweeps.values() for line in sweep.lines()], path)
@@ -130,6 +139,16 @@ class Comparison:
         # Seeds that have begun go first: if a checkpoint refuses the settings, nothing new has been written yet.
         is_new = [not self._folder(out, chosen[0].name, trial.seed).exists() for trial in self._trials]
         drive([self._chain(position, chosen, out) for position in sorted(range(len(is_new)), key=is_new.__getitem__)])
+
+    def _sweeps(self, scores: Scores) -> dict[str, Tuning | Search]:
+        positions, first = dict(enumerate(self._tuning_trials, start=len(self._trials))), self._tuning_trials[0]
+        if isinstance(first, AppTrial):
+            pilot.set_goal(self._tuning_trials, scores)
+        metric, seconds = str(first.spec.metric), first.max_seconds or 0.0
+        race = Race(metric, "lower" if lower_is_better(metric, first.spec.better) else "higher", first.target)
+        if runs := self._spec.tune:
+            return {name: Search(one, positions, runs, race, seconds) for name, one in self._spaces.items() if one.axes}
+        return {name: Tuning(own, positions, race) for name, own in self.first.candidates.items() if len(own) > 1}
 
     def _chain(self, position: int, chosen: Sequence[Candidate], out: Path) -> Chain:
         """Give each strategy the same simulated time: with a number of rounds, the time that the first one took."""
@@ -149,7 +168,9 @@ class Comparison:
         """Return the experiment with each strategy at its best setting."""
         tables = {candidate.name: candidate.as_table() for candidate in chosen}
         unset: dict[str, Any] = {name: OPTIONS[name].default for name in TRAINING}
-        return dataclasses.replace(self._spec, **unset, tuning_seeds=(), lists={}, parameters=tables)
+        return dataclasses.replace(
+            self._spec, **unset, tune=None, tuning_keys=(), tuning_seeds=(), lists={}, parameters=tables
+        )
 
     def _folder(self, out: Path, strategy: str, seed: int) -> Path:
         return out / f"{self._stems[strategy]}-seed{seed}"

@@ -14,12 +14,13 @@ from fedext.core.errors import FedextError
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import live
 from fedext.experiment.study.plans import Chain, Plan
-from fedext.experiment.study.tuning import measure
+from fedext.experiment.study.scores import measure
 from fedext.grids.ray_actors import Actor, Actors, result_of, takes_any_gpu
 from fedext.runs.label import LABEL_FILE
 from fedext.runtime.settings import EventCallback
 from fedext.store.files import replacing
 from fedext.store.folder import CHECKPOINT_FILE, OWN_FILES, RUN_FILE, read_events
+from fedext.tasks import references
 from fedext.wire import flower
 
 
@@ -35,6 +36,7 @@ class _Done(NamedTuple):
 class _Runner(Actor):
     def run(self, plan: Plan, files: Mapping[str, bytes]) -> _Done:
         trial, seconds, failure = self.held[plan.trial], 0.0, None
+        references.provide(trial.spec.objects)
         warnings: list[str] = []
         with tempfile.TemporaryDirectory() as scratch, live.only_our_warnings(warnings.append):
             _unpack(files, Path(scratch))
