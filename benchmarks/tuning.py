@@ -58,7 +58,8 @@ def measure(data_dir: Path, runs: int, study: str) -> None:
     for way, spec in {"search": search, "lists": lists}.items():
         with tempfile.TemporaryDirectory() as out, live.only_our_warnings(lambda _: None):
             (comparison,) = runner.prepare(spec).values()
-            done = [read_history(folder) for folder in comparison.run(Path(out), stopwatch := Stopwatch())]
+            stopwatch = Stopwatch()
+            done = list(map(read_history, comparison.run(Path(out), stopwatch)))
         print(f"{study}, {way}: tuning took {stopwatch.seconds:.0f} s")
         for name, chosen in comparison.chosen.items():
             times = [run.time_to_target or float("inf") for run in done if run.label.strategy == name]

@@ -18,8 +18,9 @@ class Race:
     metric: str
     better: str
     target: Target | None
+    seconds: float
     milestones: tuple[tuple[float, float], ...] = ()
-    evaluate_gap: float = 0.0
+    pace: float = 0.0  # about how long it will take
 
     @property
     def sign(self) -> int:

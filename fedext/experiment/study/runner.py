@@ -145,9 +145,9 @@ class Comparison:
         if isinstance(first, AppTrial):
             pilot.set_goal(self._tuning_trials, scores)
         metric, seconds = str(first.spec.metric), first.max_seconds or 0.0
-        race = Race(metric, "lower" if lower_is_better(metric, first.spec.better) else "higher", first.target)
+        race = Race(metric, "lower" if lower_is_better(metric, first.spec.better) else "higher", first.target, seconds)
         if runs := self._spec.tune:
-            return {name: Search(one, positions, runs, race, seconds) for name, one in self._spaces.items() if one.axes}
+            return {name: Search(one, positions, runs, race) for name, one in self._spaces.items() if one.axes}
         return {name: Tuning(own, positions, race) for name, own in self.first.candidates.items() if len(own) > 1}
 
     def _chain(self, position: int, chosen: Sequence[Candidate], out: Path) -> Chain:

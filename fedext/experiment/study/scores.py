@@ -7,17 +7,21 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from flwr.app import ArrayRecord, MetricRecord
+
 from fedext.core.errors import RunError, SettingError, cause_in
 from fedext.core.stored import EDITION, EDITION_KEY
 from fedext.experiment.setup.trial import Trial
-from fedext.experiment.study.plans import Plan
+from fedext.experiment.study.plans import Plan, Race
 from fedext.runs.history import History
 from fedext.runs.reading import Reader
+from fedext.runtime.settings import EvaluateFn
 from fedext.store.files import read_json, write_json
 from fedext.wire.flower import silenced
 
 FORMAT_VERSION = 1
 SCORES_FILE = "study.json"
+_WIDE_GAP, _CLOSE_GAP, _HOME_STRAIGHT = 0.07, 0.035, 0.7  # as shares of a race's pace
 _FAIR_CHANCE = 3  # scores, the first model's included, before a run can be behind
 
 
@@ -98,9 +102,8 @@ def measure(trial: Trial, plan: Plan) -> Score:
     with silenced():
         try:
             launch = trial.launch(plan.candidate, plan.rounds, plan.seconds, None, False, follow)
-            if race:
-                gap = max(race.evaluate_gap, launch.settings.evaluate_gap)
-                launch = replace(launch, settings=replace(launch.settings, evaluate_gap=gap))
+            if race and (evaluate := launch.settings.evaluate_fn):
+                launch = replace(launch, settings=replace(launch.settings, evaluate_fn=_sparing(evaluate, race, run)))
             with suppress(_Over):
                 trial.simulate(launch, plan.candidate)
         except RunError as error:
@@ -112,6 +115,21 @@ def measure(trial: Trial, plan: Plan) -> Score:
         return Score(given_up_at=plan.give_up_at) if is_late else Score(time, final)
     given_up_at = run.seconds if time is None and (is_late or fell_behind) else None
     return Score(time, final, given_up_at, seconds=run.seconds, curve=_records(run))
+
+
+def _sparing(evaluate: EvaluateFn, race: Race, run: History) -> EvaluateFn:
+    """Evaluation can cost as much as training. It must be frequent only where the race may be decided."""
+    last = -math.inf
+
+    def now_and_then(version: int, arrays: ArrayRecord) -> MetricRecord | None:
+        nonlocal last
+        gap = race.pace * (_CLOSE_GAP if run.seconds >= _HOME_STRAIGHT * race.pace else _WIDE_GAP)
+        if run.seconds - last < gap and run.seconds < (1 - _CLOSE_GAP) * race.seconds:
+            return None
+        last = run.seconds
+        return evaluate(version, arrays)
+
+    return now_and_then
 
 
 def _records(run: History) -> list[list[float]]:

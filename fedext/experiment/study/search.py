@@ -32,7 +32,6 @@ _LARGEST_LAG = 8.0
 _GRACE = 1.15  # a run that is this much slower than the best may still be the better on other seeds
 # By this share of the best run's time, a run must be where that one was at this share. A final value takes patience.
 _TO_A_TARGET, _TO_THE_END = ((0.2, 0.08), (0.4, 0.24), (0.7, 0.5)), ((0.25, 0.04), (0.5, 0.2))
-_EVALUATIONS, _EVALUATIONS_OF_FIRST = 30, 100
 
 
 @dataclass
@@ -43,7 +42,6 @@ class Search:
     trials: Mapping[int, Trial]
     runs: int
     race: Race
-    seconds: float
     results: dict[int, dict[Point, Score]] = field(default_factory=dict)  # by trial
 
     @property
@@ -97,29 +95,29 @@ class Search:
     def _run(self, position: int, point: Point, known: Scores) -> Generator[Sequence[Plan], Sequence[Any], None]:
         trial, scores, candidate = self.trials[position], self.results.get(position, {}), self.space.candidate(point)
         race, give_up_at = self._race_against(scores, may_fall_behind=scores is self._searched)
-        key = f"{trial.label(candidate).digest}-{derive_seed(self.seconds, repr(race), repr(give_up_at)):x}"
+        key = f"{trial.label(candidate).digest}-{derive_seed(repr(race), repr(give_up_at)):x}"
         if key not in known.by_key:
             try:
                 with silenced():
-                    trial.strategy(candidate, self.seconds)
+                    trial.strategy(candidate, self.race.seconds)
             except SettingError as error:  # a range need not suit all that the user has set
                 known.add({key: Score(error=cause_in(error))})
             else:
-                (score,) = yield [Plan(position, candidate, None, self.seconds, give_up_at=give_up_at, race=race)]
+                (score,) = yield [Plan(position, candidate, None, self.race.seconds, give_up_at=give_up_at, race=race)]
                 known.add({key: score})
         self.results.setdefault(position, {})[point] = known.by_key[key]
 
     def _race_against(self, scores: Mapping[Point, Score], may_fall_behind: bool) -> tuple[Race, float | None]:
         pace = min(self._searched.values(), key=self._badness, default=Score()).time_to_target
-        gap = pace / _EVALUATIONS if pace else self.seconds / _EVALUATIONS_OF_FIRST
+        pace = pace or self.race.seconds / (3 if self.race.target else 1)
         best = min(scores.values(), key=self._badness, default=Score())
         if not best.curve:
-            return replace(self.race, evaluate_gap=gap), None
-        length, (times, values) = best.time_to_target or self.seconds, zip(*best.curve, strict=True)
+            return replace(self.race, pace=pace), None
+        length, (times, values) = best.time_to_target or self.race.seconds, zip(*best.curve, strict=True)
         shares = () if not may_fall_behind else _TO_A_TARGET if best.time_to_target else _TO_THE_END
         milestones = [(by * length, float(np.interp(then * length, times, values))) for by, then in shares]
         give_up_at = _GRACE * best.time_to_target if best.time_to_target else None
-        return replace(self.race, evaluate_gap=gap, milestones=tuple(milestones)), give_up_at
+        return replace(self.race, pace=pace, milestones=tuple(milestones)), give_up_at
 
     def _badness(self, score: Score) -> tuple[float, bool, float]:
         time = math.inf if score.time_to_target is None else score.time_to_target
