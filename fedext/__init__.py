@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fedext.comparison import compare
     from fedext.core.errors import FedextError
     from fedext.core.target import Target
     from fedext.fleet import Fleet
@@ -20,6 +21,7 @@ __all__ = [
     "Target",
     "TimedResult",
     "VirtualGrid",
+    "compare",
     "load_run",
     "migrate",
     "simulate",
@@ -33,6 +35,7 @@ _MODULES = {
     "Target": "fedext.core.target",
     "TimedResult": "fedext.runtime.result",
     "VirtualGrid": "fedext.grids.virtual",
+    "compare": "fedext.comparison",
     "load_run": "fedext.prediction.run",
     "migrate": "fedext.migration",
     "simulate": "fedext.simulation",

@@ -46,14 +46,16 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("page", sorted((ROOT / "docs" / "algorithms").glob("*.md")), ids=lambda page: page.name)
 def test_an_algorithms_page_names_all_its_parameters(page):
     text = page.read_text()
-    strategy = getattr(strategies, text.split()[1])
-    own = inspect.signature(strategy).parameters.keys() - inspect.signature(EventStrategy).parameters.keys()
-    assert {name for name in own if f"`{name}`" not in text} == set()
+    for name in text.partition("\n")[0].removeprefix("# ").split(" and "):
+        own = inspect.signature(getattr(strategies, name)).parameters.keys()
+        own -= inspect.signature(EventStrategy).parameters.keys()
+        assert {name for name in own if f"`{name}`" not in text} == set()
 
 
 @pytest.mark.slow
-def test_the_experiment_file_runs(tmp_path):
-    (text,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs" / "experiment-files.md").read_text(), re.S | re.M)
+@pytest.mark.parametrize(("page", "index"), [("experiment-files.md", 0), ("studies.md", 0), ("studies.md", 1)])
+def test_an_experiment_file_runs(page, index, tmp_path):
+    text = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs" / page).read_text(), re.S | re.M)[index]
     (tmp_path / "experiment.toml").write_text(text)
     assert main(["compare", str(tmp_path / "experiment.toml"), "--out", str(tmp_path / "out")]) == 0
 

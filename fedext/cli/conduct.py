@@ -1,7 +1,10 @@
 """Carries out an experiment in front of the user."""
 
 import gc
+import json
 import shlex
+from dataclasses import replace
+from fedext.experiment.setup import catalog
 from pathlib import Path
 
 from fedext.cli import output
@@ -12,9 +15,9 @@ from fedext.experiment.study import runner
 from fedext.experiment.study.live import only_our_warnings
 from fedext.experiment.study.scores import SCORES_FILE
 from fedext.report import answer
-from fedext.report.publish import publish_study, refuse_foreign
+from fedext.report.publish import refuse_foreign
 from fedext.runs import ranking
-from fedext.runs.formats import format_wait
+from fedext.runs.formats import format_setting, format_wait
 from fedext.runs.history import History
 from fedext.runs.label import LABEL_FILE
 from fedext.runs.reading import read_history
@@ -22,7 +25,8 @@ from fedext.runs.reading import read_history
 _LONG_SECONDS = 600
 
 
-def conduct(spec: Spec, out: Path | None) -> None:
+def conduct(spec: Spec, out: Path | None) -> tuple[Path, dict[Path, ranking.Ranking]]:
+    """Return the study's folder, and each comparison by its own, relative to that."""
     if out and not spec.resume:
         _refuse_taken(out)
     with only_our_warnings(Progress(spec.metric).warn):
@@ -39,7 +43,7 @@ def conduct(spec: Spec, out: Path | None) -> None:
             _forecast([one.host_seconds(out / name) for name, one in comparisons.items()])
         gc.freeze()  # or each full collection would stop for a quarter of a second to walk through PyTorch
         try:
-            rankings = {out / name: _present(one, output.make_folder(out / name)) for name, one in comparisons.items()}
+            rankings = {Path(name): _present(one, output.make_folder(out / name)) for name, one in comparisons.items()}
         except KeyboardInterrupt:
             folder = shlex.quote(str(out))
             raise KeyboardInterrupt(
@@ -47,8 +51,9 @@ def conduct(spec: Spec, out: Path | None) -> None:
             ) from None
         finally:
             gc.unfreeze()
-    if len(rankings) > 1:
-        print(f"All conditions: {publish_study(rankings, out)}")
+    if Path() not in rankings:
+        output.publish_study(rankings, out)
+    return out, rankings
 
 
 def _refuse_taken(folder: Path) -> None:
@@ -68,25 +73,34 @@ def _forecast(parts: list[float | None]) -> None:
 def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
     task = comparison.first.description
     output.console().print(", ".join(f"{name}: {value}" for name, value in task.items()), soft_wrap=True)
-    with Progress(comparison.first.spec.metric) as progress, only_our_warnings(progress.warn):
+    with Progress(comparison.first.spec.metric, comparison.first.spec.tune) as progress, only_our_warnings(progress.warn):
         runs = [read_history(folder) for folder in comparison.run(out, progress)]
     ranked = output.publish(runs, out)
     if comparison.is_tuned:
         print(f"Tuning: {out / runner.TUNING_FILE}, and the best settings in {out / runner.BEST_FILE}")
     if comparison.first.spec.app and (best := answer.advisable(ranked)):
-        print(_advice(best))
+        print(_advice(comparison, best))
+    elif comparison.is_tuned and not (comparison.first.spec.app or ranked.obstacle or ranked.first.label.is_reference):
+        name, file = ranked.first.label.strategy, shlex.quote(str(out / runner.BEST_FILE))
+        print(f"{ranked.first.title}, as tuned: {_call_of(comparison, name)}")
+        if not comparison.first.spec.objects:  # no file can hold those
+            print(f"To deploy it: fedext deploy local {file} --strategy {shlex.quote(name)}")
     return ranked
 
 
-def _advice(run: History) -> str:
-    name, arguments = run.settings["strategy"], run.settings["strategy_arguments"]
-    if "concurrency" not in arguments:
-        return f"Flower's own {name} serves this app best."
-    first = ""
-    if name == "FedOpt" and (optimizer := arguments["server_optimizer"]):
-        first = f"Momentum(beta={optimizer['beta']}), " if "beta" in optimizer else f"{optimizer['type']}(), "
-    call = f"{name}({first}concurrency={arguments['concurrency']})"
+def _call_of(comparison: runner.Comparison, name: str) -> str:
+    trial, chosen = comparison.first, comparison.chosen[name]
+    return catalog.as_python(chosen.kind, replace(trial.setting_for(chosen), max_seconds=trial.max_seconds), chosen.parameters)
+
+
+def _advice(comparison: runner.Comparison, run: History) -> str:
+    name, chosen = run.settings["strategy"], comparison.chosen[run.label.strategy]
+    pairs = " ".join(f"{key}={json.dumps(value)}" for key, value in chosen.config.items())
+    config = f" Run the app with --run-config {shlex.quote(pairs)}." if pairs else ""
+    if "concurrency" not in run.settings["strategy_arguments"]:
+        arguments = f", with {format_setting(chosen.parameters)}" if chosen.parameters else ""
+        return f"Flower's own {name} serves this app best{arguments}.{config}"
     return (
-        f"In your ServerApp, use {call} from fedext.strategies, with your other arguments but fraction_train. "
-        f"For as long a run, num_rounds={run.versions}."
+        f"In your ServerApp, use {_call_of(comparison, chosen.name)} from fedext.strategies, with your other arguments "
+        f"but fraction_train. For as long a run, num_rounds={run.versions}.{config}"
     )

@@ -73,44 +73,63 @@ def spec_from(
     given = {name: value for name in (*OPTIONS, "resume") if (value := getattr(arguments, name, None)) is not None}
     for option in (option for option in OPTIONS.values() if option.others and option.name in given):
         given |= several(option, given[option.name])
-    if arguments.experiment is not None:
-        given = _over_file(arguments, given)
+    return spec_of(arguments.experiment, given, default_strategies, arguments.out, is_deployed, arguments.parser.error, **own)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise SettingError(f"{message.rstrip('.')}.")
+
+
+def spec_of(
+    path: Path | None,
+    given: dict[str, Any],
+    default_strategies: tuple[str, ...],
+    out: Path | None,
+    is_deployed: bool = False,
+    refuse: Callable[[str], NoReturn] = _refuse,
+    **own: Any,
+) -> Spec:
+    """Put the fields that are `given` over those of the file at `path`, and check what they cannot have together."""
+    has_chosen = "strategies" in given
+    if path is not None:
+        given = _over_file(path, given, refuse)
     if "app" in given:
-        named = [*(name for name, value in given.items() if value and name in OPTIONS), *given.get("lists", ())]
+        sets = (given, *given.get("conditions", {}).values())
+        named = [name for one in sets for name in (*one, *one.get("lists", ())) if name in OPTIONS and one.get(name, True)]
         for name in named:
             if not (name in ("app", "clients") if is_deployed else OPTIONS[name].with_app):
                 raise SettingError(f"--{OPTIONS[name].flag} does not apply to --app: the app's own settings do.")
         if is_deployed and given.get("parameters"):
             raise SettingError("[parameters] do not apply to --app: the app's own settings do.")
         default_strategies = APP_STRATEGIES if len(default_strategies) > 1 else default_strategies
-    if given.get("resume") and arguments.out is None:
+    if given.get("resume") and out is None:
         raise SettingError("--resume continues the run in a folder: give that as --out.")
     try:
         names = given.get("strategies", default_strategies)
         given["strategies"] = [strategy_name(name, given.get("parameters", ())) for name in names]
     except ValueError as error:
-        arguments.parser.error(f"argument --strategy: {error}")
+        refuse(f"argument --strategy: {error}")
     given |= {name: tuple(dict.fromkeys(value)) for name, value in given.items() if isinstance(value, list)}
     spec = Spec(**own | given)
-    if not arguments.strategies:  # which may well pick one of a file's several
-        for name in (name for name in spec.parameters if not any(is_same(name, one) for one in spec.strategies)):
-            path = arguments.experiment
-            print(f"fedext: {path} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
+    if not (has_chosen and path):  # which may well pick one of a file's several
+        used = [*spec.strategies, *(name for one in spec.conditions.values() for name in one.get("strategies", ()))]
+        for name in (name for name in spec.parameters if not any(is_same(name, one) for one in used)):
+            print(f"fedext: {path or 'compare'} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
     unused = [f"--{option.flag}" for option in spec.given() if not (option.deployed or option.name in own)]
     if is_deployed and (unused := unused + ["each --seed but the first"] * (len(spec.seeds) > 1)):
         print(f"fedext: real devices make no use of {', '.join(unused)}.", file=sys.stderr)
     return spec
 
 
-def _over_file(arguments: argparse.Namespace, given: dict[str, Any]) -> dict[str, Any]:
+def _over_file(path: Path, given: dict[str, Any], refuse: Callable[[str], NoReturn]) -> dict[str, Any]:
     from fedext.experiment.options.file import read_experiment
     from fedext.experiment.setup.candidates import overridden
     from fedext.tasks.references import search_in
 
-    if (path := arguments.experiment).is_dir():
-        arguments.parser.error(f"{path} is a folder, not an experiment file. For a Flower app, write --app {path}")
+    if path.is_dir():
+        refuse(f"{path} is a folder, not an experiment file. For a Flower app, write --app {path}")
     if not path.exists() and path.suffix != ".toml":
-        arguments.parser.error(f"there is no file {str(path)!r}. To give several values, repeat the option")
+        refuse(f"there is no file {str(path)!r}. To give several values, repeat the option")
     fields = read_experiment(path, given.get("data_dir"))
     if "app" not in fields | given:
         fields.setdefault("code_dir", path.parent)

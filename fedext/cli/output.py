@@ -14,7 +14,7 @@ from rich.table import Table
 
 from fedext.core.errors import SettingError
 from fedext.grids.threads import environment
-from fedext.report import answer, table
+from fedext.report import answer, study, table
 from fedext.report import publish as files
 from fedext.runs.formats import printable
 from fedext.runs.history import History
@@ -24,12 +24,13 @@ from fedext.runs.ranking import Ranking
 from fedext.store.folder import RUN_FILE
 
 RUNS_FOLDER = Path("runs")
-_WIDEST_CELL = 28
+_WIDEST_CELL, _METHOD_WIDTH, _CONDITION_WIDTH = 28, 22, 19
+_MARKS = {"winner": "* ", "front": "~ "}
 
 
 def console(stderr: bool = False) -> Console:
     """Names that users typed are printed as they are."""
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(stderr=stderr, force_jupyter=False, markup=False, emoji=False, highlight=False)
 
 
 def refuse_taken(out: Path | None) -> None:
@@ -89,13 +90,8 @@ def publish(runs: Sequence[History], out: Path) -> Ranking:
 
 def print_report(ranking: Ranking, kept: Sequence[str], out: Path) -> None:
     # What is left fits into 80 columns.
-    lines, left_out = [], ["Participation", *(("Updates to target", "Bytes to target") if ranking.has_repeats else ())]
-    for line in table.cells(ranking):
-        cells = {heading: cell for heading, cell in line.items() if heading not in left_out}
-        lines.append({heading: cell.text for heading, cell in cells.items()})
-        if any(cell.range for cell in cells.values()):
-            lines.append({heading: "-".join(cell.range or ()) for heading, cell in cells.items()})
-    print_table(lines)
+    left_out = ["Participation", *(("Updates to target", "Bytes to target") if ranking.has_repeats else ())]
+    _print_cells([{name: cell for name, cell in line.items() if name not in left_out} for line in table.cells(ranking)])
     for note in table.notes(ranking):
         console().print(printable(note), soft_wrap=True)
     for nodes in filter(None, map(health, ranking.runs)):
@@ -104,7 +100,33 @@ def print_report(ranking: Ranking, kept: Sequence[str], out: Path) -> None:
     for text, style in ((answer.headline(ranking), "bold"), (answer.caveat(ranking), None)):
         if text:
             console().print(printable(text), style=style, soft_wrap=not console().is_terminal)
-    print(f"Report: {out / files.PAGE_FILE}\nTable:  {out / files.SUMMARY_FILE}")
+    _print_files(kept, out)
+
+
+def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> None:
+    """`rankings` is by each condition's folder, relative to `out`."""
+    conditions = study.conditions_of(rankings)
+    with private_font_cache():
+        kept = files.publish_study(conditions, out)
+    at_once = max(1, (console().width - _METHOD_WIDTH) // _CONDITION_WIDTH)
+    for start in range(0, len(conditions), at_once):
+        _print_cells([line for block in study.blocks(conditions[start : start + at_once]) for line in block])
+    for note in study.notes(conditions):
+        console().print(note, soft_wrap=not console().is_terminal)
+    _print_files(kept, out, "All conditions")
+
+
+def _print_cells(cells: Sequence[Mapping[str, table.Cell]]) -> None:
+    lines = []
+    for line in cells:
+        lines.append({heading: _MARKS.get(cell.mark, "") + cell.text for heading, cell in line.items()})
+        ranges = {heading: "-".join(cell.range or ()) for heading, cell in line.items()}
+        lines += [one for one in (ranges, {heading: cell.below for heading, cell in line.items()}) if any(one.values())]
+    print_table(lines)
+
+
+def _print_files(kept: Sequence[str], out: Path, page: str = "Report") -> None:
+    print(f"{page}: {out / files.PAGE_FILE}\nTable:  {out / files.SUMMARY_FILE}")
     print(f"For a paper: {out / files.FIGURES_FOLDER}, {files.LATEX_FILE} and {files.TABLE_FILE}")
     for name in kept:
         print(f"Not updated, as it is yours or you changed it: {out / name}. Rename it to get a new one.")

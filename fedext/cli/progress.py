@@ -9,7 +9,7 @@ import rich.progress
 from fedext.cli.output import console
 from fedext.cli.terminal import users_line
 from fedext.core.errors import cause_in
-from fedext.core.target import PERSONAL, main_metric
+from fedext.core.target import PERSONAL, WORST, main_metric
 from fedext.runs.formats import format_metric, format_seconds
 from fedext.runs.training import TrainingScores
 from fedext.runtime.settings import EventCallback
@@ -19,8 +19,8 @@ _PLAIN_LINES = 4
 
 
 class Progress:
-    def __init__(self, metric: str | None) -> None:
-        self._metric = metric
+    def __init__(self, metric: str | None, tune: int | None = None) -> None:
+        self._metric, self._unit = metric and metric.removeprefix(WORST), "runs" if tune else "settings"
         self._prefix = ""
         self._warnings: set[str] = set()
         self._sweeps: dict[str, rich.progress.TaskID] = {}
@@ -53,9 +53,9 @@ class Progress:
     def tuned(self, name: str, done: int, total: int, best: str) -> None:
         if name not in self._sweeps:
             self._sweeps[name] = self._bars.add_task(f"tuning {name}", total=total, status="")
-        self._bars.update(self._sweeps[name], completed=done, status=f"{done} of {total} settings")
+        self._bars.update(self._sweeps[name], completed=done, status=f"{done} of {total} {self._unit}")
         if not self._console.is_terminal and (done == total or not done % max(1, total // _PLAIN_LINES)):
-            self._console.print(f"{name:<16} tuning, {done} of {total} settings. Best so far: {best}", soft_wrap=True)
+            self._console.print(f"{name:<16} tuning, {done} of {total} {self._unit}. Best so far: {best}", soft_wrap=True)
 
     @contextmanager
     def watch(self, name: str, rounds: int | None, seconds: float | None) -> Iterator[EventCallback]:

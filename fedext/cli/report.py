@@ -23,7 +23,7 @@ def register(commands: Commands) -> None:
         "--out", type=Path, metavar="FOLDER", help="default: FOLDER; for several, a new one under ./runs"
     )
     parser.add_argument("--metric", metavar="NAME", help="the metric of --target (default: the runs' own)")
-    parser.add_argument("--target", type=float, metavar="LEVEL", help="compare the runs by their time to this level")
+    parser.add_argument("--target", type=float, action="append", metavar="LEVEL", help="compare the runs by their time to this level; of several, the last ranks")
     parser.add_argument("--better", choices=("lower", "higher"), help="of the metric (default: as the runs have it)")
 
 
@@ -56,11 +56,10 @@ def report(arguments: argparse.Namespace) -> None:
         publish.refuse_foreign(out / condition)
     with output.private_font_cache():
         reports = {out / condition: publish.publish(runs, out / condition) for condition, runs in by_condition.items()}
-    index = publish.publish_study({folder: ranking for folder, (ranking, _) in reports.items()}, out)
     for folder, (ranking, kept) in reports.items():
         output.console().print(f"\n{printable(str(folder.relative_to(out)))}", style="bold")
         output.print_report(ranking, kept, folder)
-    print(f"All conditions: {index}")
+    output.publish_study({folder.relative_to(out): ranking for folder, (ranking, _) in reports.items()}, out)
 
 
 def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["History"]:
@@ -70,15 +69,16 @@ def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["Histo
     runs, better = [read_history(folder) for folder in find_runs(folders)], arguments.better
     if arguments.target is not None:
         metric = arguments.metric or runs[0].metric
-        if metric is None or not any(metric in run.curves or metric in run.client_scores for run in runs):
+        if metric is None or not any(metric in run.curves or run.scores_of(metric) for run in runs):
             raise SettingError(f"{runs[0].folder} has no metric {metric}. It has {list(runs[0].curves)}.")
         known = {run.lower_is_better for run in runs if run.metric in (metric, PERSONAL + metric)} - {None}
         if not better and len(known) == 1:
             better = "lower" if known.pop() else "higher"
         for run in runs:
-            run.label = replace(run.label, target=Target.best_of(metric, [arguments.target], better))
+            target = Target.best_of(metric, arguments.target[-1:], better)
+            run.label = replace(run.label, target=target, other_levels=arguments.target[:-1])
     elif better:
         for run in runs:
-            target = run.label.target and Target.best_of(run.label.target.metric, [run.label.target.level], better)
-            run.label = replace(run.label, target=target, metric=run.metric, better=better)
+            aim = run.label.target and Target.best_of(run.label.target.metric, [run.label.target.level], better)
+            run.label = replace(run.label, target=aim, metric=run.metric, better=better)
     return runs

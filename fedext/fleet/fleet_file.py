@@ -29,7 +29,7 @@ class FleetFile:
     """Any form of the table. A population's rows are anonymous, and become devices only when they are drawn."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._table = table = Table(path, _FORMS)
+        self._table = table = Table(path, _FORMS, traces.FEDSCALE_NAMES)
         self.outages: dict[Availability, tuple[float, float, int, int]] = {}  # each with its arguments under seed 0
         self._form = next(filter(table.matches, _FORMS), "")
         self.is_population = self._form == _PER_SAMPLE

@@ -22,6 +22,7 @@ T = TypeVar("T")
 log = logging.getLogger("flwr.fedext")
 
 _MBPS_PER_KBPS = 1024 / 1e6  # FedScale's kilobit has 1,024 bits
+FEDSCALE_NAMES = {"computation": "compute_ms_per_sample", "communication": "bandwidth_kbps"}
 _PLAIN, _FEDSCALE = ("down_mbps", "up_mbps"), ("bandwidth_kbps",)
 _FLASH = ("down_mean_kBps", "up_mean_kBps", "down_sd_kBps", "up_sd_kBps")
 _START, _END, _PERIOD = ((f"{word}_s", f"{word}_seconds", word) for word in ("start", "end", "period"))
@@ -111,7 +112,7 @@ def _matched(table: Table, entries: Sequence[str], names: Sequence[str], make: C
 
 def read_bandwidth(path: str | PathLike[str], names: Sequence[str], size: int, seed: int) -> list[dict[str, Any]]:
     """Return the link of each device of a fleet, as arguments of `Device`."""
-    table = Table(path, (*_FEDSCALE, *_PLAIN, *_FLASH))
+    table = Table(path, (*_FEDSCALE, *_PLAIN, *_FLASH), FEDSCALE_NAMES)
     table.refuse_totals()
     link_of = links_in(table)
     if not link_of(0):

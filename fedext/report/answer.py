@@ -2,7 +2,8 @@
 
 import math
 
-from fedext.core.target import Target
+from fedext.core.target import Target, is_accuracy
+from fedext.runs.verdict import FEWEST_SEEDS, Lead, seeds_changed_nothing, verdict
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, Standing, range_of
@@ -11,12 +12,15 @@ _FEWEST_UPDATES = 2
 
 
 def headline(ranking: Ranking) -> str:
-    """Say in a sentence which strategy was best, and by how much."""
+    """Say in a sentence which strategy was best, and by how much. Only one that the seeds support is a winner."""
     if ranking.obstacle:
         return ranking.obstacle
-    names = listed([one.name for one in ranking.standings if one.badness == ranking.standings[0].badness])
+    names = listed([one.title for one in ranking.standings if one.badness == ranking.standings[0].badness])
     target, of_seeds = ranking.first.label.target, " (median of the runs)" if ranking.has_repeats else ""
-    return _first_to(target, ranking, names, of_seeds) if target else _best_at_the_end(ranking, names, of_seeds)
+    text = _first_to(target, ranking, names, of_seeds) if target else _best_at_the_end(ranking, names, of_seeds)
+    if not verdict(ranking).close:
+        return text
+    return f"No clear winner. {text}" if ranking.has_repeats else f"With this seed, {text}"
 
 
 def caveat(ranking: Ranking) -> str:
@@ -65,34 +69,48 @@ def _over_seeds(ranking: Ranking) -> str:
         return _nearest_miss(target, ranking) if target else ""
     if not ranking.has_repeats:
         return "Each strategy ran once, so the order may be luck. Repeat with other seeds." if others else ""
-    if all(len({str(run.curves) for run in standing.runs}) == 1 for standing in ranking.standings):
+    if seeds_changed_nothing(ranking):
         return "The seeds changed nothing, so these are copies of one run."
-    own, runs = best.outcome, len(best.runs)
-    assert own is not None
+    found, runs = verdict(ranking), len(best.runs)
     misses = runs - best.reached if target else 0
-    text = f"{best.name} missed the target in {misses} of {runs} runs. " if misses else ""
-    if close := [one.name for one in others if (its := one.outcome) and its.low <= own.high and own.low <= its.high]:
-        whose = f"{'those' if len(close) > 1 else 'that'} of {listed(close)}"
-        return f"{text}The range of {best.name} overlaps {whose}, so these runs do not settle which is best."
-    return f"{text}The worst of its {runs} runs beat every run of every other strategy." if others else text.strip()
+    text = f"{best.title} missed the target in {misses} of {runs} runs. " if misses else ""
+    if found.winner and found.nearest:
+        size, interval = lead_in_words(found.nearest, ranking)
+        return f"It beats every other strategy seed by seed, and {found.nearest.rival.title} by {size} ({interval})."
+    if found.close and len({run.seed for run in best.runs}) < FEWEST_SEEDS:
+        return f"{text}It takes {FEWEST_SEEDS} seeds or more to settle which is best."
+    rivals = listed([one.title for one in found.close])
+    return f"{text}These seeds do not tell {best.title} from {rivals}." if rivals else text.strip()
+
+
+def lead_in_words(lead: Lead, ranking: Ranking) -> tuple[str, str]:
+    """Return its size, and its interval."""
+    if ranking.first.label.target:
+        size, low, high = f"{lead.size:.2f}x", f"{lead.low:.2f}", f"{lead.high:.2f}"
+    elif is_accuracy(ranking.first.metric) and abs(lead.size) <= 1 and (ranking.first.final(ranking.first.metric) or 0) <= 1:
+        size, low, high = f"{100 * lead.size:.1f} points", f"{100 * lead.low:.1f}", f"{100 * lead.high:.1f}"
+    else:
+        size, low, high = (f"{value:.2g}" for value in (lead.size, lead.low, lead.high))
+    return f"{'over ' * lead.is_bound}{size}", f"95%: {low} to {high}"
 
 
 def _between_evaluations(ranking: Ranking) -> str:
     best, *others = ranking.standings
-    if not (close := listed([other.name for other in others if other.soonest < best.badness < math.inf])):
+    if not (close := listed([other.title for other in others if other.soonest < best.badness < math.inf])):
         return ""
-    return f"{close} may have met the target sooner than {best.name}, between two evaluations. Evaluate more often."
+    return f"{close} may have met the target sooner than {best.title}, between two evaluations. Evaluate more often."
 
 
 def tuning_notes(ranking: Ranking) -> list[str]:
     """Say what each strategy was tuned to. One that was not, beside others that were, is at a disadvantage."""
-    labels = [standing.runs[0].label for standing in ranking.standings]
+    labels = {standing.title: standing.runs[0].label for standing in ranking.everyone}
+    data = "by the app's own scores" if "app" in ranking.first.label.task else "on validation data"
     notes = [
-        f"{label.strategy}: {format_setting(label.chosen)}, the best of {label.tried} settings on validation data."
-        for label in labels
+        f"{title}: {format_setting(label.chosen)}, the best of {label.tried} settings {data}."
+        for title, label in labels.items()
         if label.chosen
     ]
-    untuned = [label.strategy for label in labels if not label.chosen]
+    untuned = [title for title, label in labels.items() if not label.chosen]
     return [*notes, f"Not tuned: {', '.join(untuned)}."] if notes and untuned else notes
 
 
@@ -131,7 +149,7 @@ def _best_at_the_end(ranking: Ranking, names: str, of_seeds: str) -> str:
 
 def _nearest_miss(target: Target, ranking: Ranking) -> str:
     ends = {
-        standing.name: final.median
+        standing.title: final.median
         for standing in ranking.standings
         if (final := range_of(standing.finals(target.metric))) and math.isfinite(final.median)
     }

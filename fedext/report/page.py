@@ -3,14 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from fedext.report import answer, table
+from fedext.report import answer, study, table
 from fedext.runs.formats import format_count, format_metric, format_seconds
 from fedext.runs.history import History
 from fedext.runs.nodes import Speeds, health, slow_half_share
@@ -52,29 +52,35 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
         path,
         **_answer(ranking),
         task=first.label.task if ranking.is_one_task else {},
-        tuning=answer.tuning_notes(ranking),
+        tuning=table.remarks(ranking),
         colours={name: look["color"] for name, look in looks.items()},
         healths=list(filter(None, map(health, runs))),
         charts=charts,
         figures=figures.name,
         inclusion=[_inclusion(standing, speeds) for standing in ranking.standings],
-        unevaluated=[one.name for one in ranking.standings if not any(run.by_node for run in one.runs)],
+        unevaluated=[one.title for one in ranking.standings if not any(run.by_node for run in one.runs)],
         activity_colours={activity.value: colour for activity, colour in inside.ACTIVITY_COLOURS.items()},
         timelines=timelines,
         cut_at=format_seconds(timelines.seconds),
         which_runs=f"These are {which}." if len(shown) < len(runs) else "",
         constants=inside.constants(shown),
-        runs=list(map(_details, runs)),
+        runs=[_details(run) for standing in ranking.everyone for run in standing.runs],
     )
 
 
-def write_index(rankings: Mapping[Path, Ranking], path: Path) -> None:
-    """`rankings` is by each condition's page, relative to this one."""
-    conditions = [
-        {"name": link.parent.as_posix(), "link": quote(os.fsencode(link.as_posix())), **_answer(ranking)}
-        for link, ranking in rankings.items()
+def write_index(conditions: Sequence[study.Condition], path: Path, figures: Path) -> None:
+    """Write a study's page, and its figure as files into an empty folder."""
+    from fedext.report.charts import canvas, panels
+
+    with canvas.styled():
+        chart = panels.chart({one.heading: one.ranking for one in conditions})
+        svg = chart and canvas.save(chart.figure, figures / chart.name)
+    answers = [
+        {"name": one.folder.as_posix(), "link": quote(os.fsencode(one.folder / path.name)), **_answer(one.ranking)}
+        for one in conditions
     ]
-    _render("study.html.jinja", path, conditions=conditions)
+    lines, notes = [line for block in study.blocks(conditions) for line in block], study.notes(conditions)
+    _render("study.html.jinja", path, conditions=answers, table=lines, notes=notes, chart=chart, svg=svg)
 
 
 def _render(template: str, path: Path, **values: Any) -> None:
@@ -100,7 +106,7 @@ def _inclusion(standing: Standing, speeds: Speeds) -> dict[str, table.Cell]:
     unheard = standing.over_runs(lambda run: len(run.spans.keys() - run.updates_of.keys()))
     slow_share = standing.over_runs(lambda run: slow_half_share(run, speeds))
     return {
-        "Strategy": table.Cell(standing.name),
+        "Strategy": table.Cell(standing.title),
         "Updates from the slower half": table.cell(slow_share, lambda share: f"{share:.0%}"),
         "Devices with no update": table.cell(unheard, format_count),
         "Tasks lost": table.cell(standing.over_runs(lambda run: run.failures + run.dropped), format_count),

@@ -8,13 +8,13 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError
-from fedext.report import page, summary, table
+from fedext.report import latex, page, study, summary, table
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, make_rows, rank
 from fedext.store.files import read_json, remove_scratch, replacing, write_json
@@ -22,7 +22,11 @@ from fedext.store.files import read_json, remove_scratch, replacing, write_json
 RECORD_FILE, FORMAT_VERSION = ".fedext-report.json", 1
 PAGE_FILE, SUMMARY_FILE, CLIENTS_FILE = "report.html", "summary.csv", "per_client.csv"
 TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex", "report-figures"
+CURVES_FILE = "curves.csv"
 NEEDED_FILES = (PAGE_FILE, SUMMARY_FILE, TABLE_FILE, LATEX_FILE)
+_OTHER_FILES = (CLIENTS_FILE, CURVES_FILE)
+_LINES: dict[str, Callable[[Ranking], Iterable[dict[str, Any]]]] = {SUMMARY_FILE: summary.run_lines, TABLE_FILE: table.numbers, CURVES_FILE: summary.curve_lines}
+_LATEX_COLUMNS = 6  # conditions that fit a page side by side
 # How the files of a report without a record begin. The first release wrote none.
 _UNRECORDED = {
     PAGE_FILE: rb'<!doctype html>.{,999}<title>fedext report</title>.*<p class="brand">',
@@ -37,33 +41,37 @@ _COPYING_SECONDS = 60  # the page was written last, so a file that is newer by m
 
 
 def publish(runs: Sequence[History], out: Path) -> tuple[Ranking, list[str]]:
-    """Return the ranking, and the names of the figures or client scores that a user's own file kept out."""
+    """Return the ranking, and the names of the files that a user's own file kept out."""
     refuse_foreign(out)
-    rows = make_rows(runs)
-    ranking = rank(rows)
+    ranking = rank(make_rows(runs))
     with _draft() as draft:
-        summary.write_csv([summary.run_line(row) for row in rows], draft / SUMMARY_FILE)
-        if by_client := summary.client_lines(rows):
-            summary.write_csv(by_client, draft / CLIENTS_FILE)
-        summary.write_csv(table.numbers(ranking), draft / TABLE_FILE)
-        (draft / LATEX_FILE).write_text(table.latex(ranking), encoding="utf-8")
+        for name, lines in (_LINES | {CLIENTS_FILE: summary.client_lines}).items():
+            if found := list(lines(ranking)):
+                summary.write_csv(found, draft / name)
+        cells, ranked = table.cells(ranking), len(ranking.standings)
+        (draft / LATEX_FILE).write_text(latex.tabular([cells[:ranked], cells[ranked:]], table.notes(ranking)), "utf-8")
         (draft / FIGURES_FOLDER).mkdir()
         page.write_page(ranking, draft / PAGE_FILE, draft / FIGURES_FOLDER)
         return ranking, _install(draft, out, runs)
 
 
-def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> Path:
-    """Write and return the page that lists a study's conditions. `rankings` is by their folders, below `out`."""
+def publish_study(conditions: Sequence[study.Condition], out: Path) -> list[str]:
+    """Write what spans a study's conditions, and return the names of the files that a user's own kept out."""
     refuse_foreign(out, is_study=True)
     with _draft() as draft:
-        pages = {folder.relative_to(out) / PAGE_FILE: ranking for folder, ranking in rankings.items()}
-        page.write_index(pages, draft / PAGE_FILE)
-        _install(draft, out, [run for ranking in rankings.values() for run in ranking.runs])
-    return out / PAGE_FILE
+        for name, lines in _LINES.items():
+            if found := study.lines_of(conditions, lines):
+                summary.write_csv(found, draft / name)
+        parts = (conditions[start : start + _LATEX_COLUMNS] for start in range(0, len(conditions), _LATEX_COLUMNS))
+        tables = (latex.tabular(study.blocks(part), study.notes(part)) for part in parts)
+        (draft / LATEX_FILE).write_text("\n".join(tables), "utf-8")
+        (draft / FIGURES_FOLDER).mkdir()
+        page.write_index(conditions, draft / PAGE_FILE, draft / FIGURES_FOLDER)
+        return _install(draft, out, [row.run for one in conditions for row in one.ranking.rows])
 
 
 def refuse_foreign(folder: Path, is_study: bool = False) -> None:
-    """Raise what publishing there would, and write nothing. The top of a study gets only a page."""
+    """Raise what publishing there would, and write nothing. The top of a study needs only its page."""
     ours, figures = _ours(folder), folder / FIGURES_FOLDER
     paths = [folder / name for name in ((PAGE_FILE,) if is_study else NEEDED_FILES) if name not in ours]
     if found := list(filter(os.path.lexists, paths if is_study or figures.is_dir() else [*paths, figures])):
@@ -98,7 +106,7 @@ def _install(draft: Path, out: Path, runs: Iterable[History]) -> list[str]:
         new = {name: [_checksum(path)] for name, path in drafted.items() if name not in kept}
         record = {"format": FORMAT_VERSION, "runs": _sources(runs, out)}
         out.mkdir(parents=True, exist_ok=True)
-        for name in (RECORD_FILE, *NEEDED_FILES, CLIENTS_FILE, f"{FIGURES_FOLDER}/*.p[dn][fg]"):
+        for name in (RECORD_FILE, *NEEDED_FILES, *_OTHER_FILES, f"{FIGURES_FOLDER}/*.p[dn][fg]"):
             remove_scratch(out / name)
         write_json(out / RECORD_FILE, record | {"files": old | {name: old.get(name, []) + new[name] for name in new}})
         with ExitStack() as all_at_once:  # a disk that fills up leaves the earlier report whole
@@ -131,7 +139,7 @@ def _ours(folder: Path) -> dict[str, list[str]]:
 
 def _report_files(folder: Path) -> dict[str, Path]:
     figures = sorted(path for kind in ("pdf", "png") for path in folder.glob(f"{FIGURES_FOLDER}/*.{kind}"))
-    paths = [*(folder / name for name in (*NEEDED_FILES, CLIENTS_FILE)), *figures]
+    paths = [*(folder / name for name in (*NEEDED_FILES, *_OTHER_FILES)), *figures]
     return {path.relative_to(folder).as_posix(): path for path in paths if path.is_file() and not path.is_symlink()}
 
 

@@ -1,24 +1,25 @@
-"""The CSV files with a line for each run, and for each client."""
+"""The CSV files with a line for each run, for each of its scores, and for each client."""
 
 import csv
+import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from fedext.core.target import is_accuracy
 from fedext.runs.formats import as_text, format_setting
-from fedext.runs.ranking import Row
+from fedext.runs.ranking import Ranking, Row
 from fedext.store.files import replacing
 
 
-def client_lines(rows: Sequence[Row]) -> list[dict[str, Any]]:
+def client_lines(ranking: Ranking) -> list[dict[str, Any]]:
     """Return each node's metrics in each run's last federated evaluation."""
     return [
         {"strategy": row.run.label.strategy, "seed": row.run.seed, "node": node}
         | {name.replace("-", "_"): value for name, value in metrics.items() if name not in ("strategy", "seed", "node")}
         | ({"name": row.run.names[int(node)]} if int(node) in row.run.names else {})
-        for row in rows
+        for row in ranking.rows
         for node, metrics in row.run.by_node.items()
     ]
 
@@ -31,8 +32,30 @@ def write_csv(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
         writer.writerows([as_text(line.get(name)) for name in columns] for line in lines)
 
 
-def run_line(row: Row) -> dict[str, Any]:
+def curve_lines(ranking: Ranking) -> Iterator[dict[str, Any]]:
+    for run in (row.run for row in ranking.rows):
+        for metric in dict.fromkeys([*run.curves, *run.label.also]):
+            for score in run.scores_of(metric):
+                value = score.value if math.isfinite(score.value) else None
+                line = {"strategy": run.label.strategy, "seed": run.seed, "metric": metric}
+                yield line | score._asdict() | {"value": value}
+
+
+def level_column(level: float) -> str:
+    return f"time_to_{level:g}_s"
+
+
+def metric_column(metric: str) -> str:
+    return f"final_{metric.replace('-', '_')}"
+
+
+def run_lines(ranking: Ranking) -> list[dict[str, Any]]:
+    return list(map(_run_line, ranking.rows))
+
+
+def _run_line(row: Row) -> dict[str, Any]:
     run, reached = row.run, row.run.at_target
+    energy = {"joules_to_target": run.joules_to_target if reached else None, "joules": run.joules} if run.watts else {}
     return {
         "strategy": run.label.strategy,
         "seed": run.seed,
@@ -60,4 +83,8 @@ def run_line(row: Row) -> dict[str, Any]:
         "participation": run.participation,
         "chosen": format_setting(run.label.chosen),
         "tried": run.label.tried,
+        **{level_column(level): run.time_to(level) for level in run.label.other_levels},
+        **{metric_column(name): run.final(name) for name in run.label.also},
+        **energy,
+        **({} if run.epsilon is None else {"epsilon": run.epsilon}),
     }

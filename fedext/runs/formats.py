@@ -29,11 +29,19 @@ def format_metric(metric: str | None, value: float | None) -> str:
 
 
 def format_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:,.1f} TB"
+    return _with_prefix(size, "B")
+
+
+def format_joules(joules: float) -> str:
+    return _with_prefix(joules, "J")
+
+
+def _with_prefix(amount: float, unit: str) -> str:
+    for prefix in ("", "k", "M", "G"):
+        if amount < 999.5:
+            return f"{amount:.3g} {prefix}{unit}"
+        amount /= 1000
+    return f"{amount:,.1f} T{unit}"
 
 
 def as_text(value: Any) -> Any:

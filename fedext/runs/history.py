@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core import keys
-from fedext.core.target import PERSONAL, lower_is_better, main_metric
+from fedext.core.target import PERSONAL, Target, lower_is_better, main_metric
 from fedext.runs.formats import in_natural_order
 from fedext.runs.label import Label
 
@@ -86,6 +86,7 @@ class History:
     settings: Mapping[str, Any]
     libraries: Mapping[str, str]
     unsaid: Collection[str] = ()
+    title: str = ""  # of its strategy, among the runs that it is compared with
     scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     client_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
     train_scores: dict[str, list[Evaluation]] = field(default_factory=dict)
@@ -195,6 +196,11 @@ class History:
     @property
     def time_to_target(self) -> float | None:
         return reached.seconds if (reached := self.at_target) else None
+
+    def time_to(self, level: float) -> float | None:
+        """Return when the metric first met another level than the target's."""
+        target = Target.best_of(str(self.metric), [level], "lower" if self.lower_is_better else "higher")
+        return next((one.seconds for one in self.scores_of(self.metric) if target.is_met(one.value)), None)
 
     @property
     def soonest_time_to_target(self) -> float | None:

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from fedext.core.stored import differences
 from fedext.core.target import ASK_DIRECTION
 from fedext.runs.history import History
+from fedext.runs.titles import titles
 
 _BASELINE = "fedavg"
 Cost = Literal["seconds", "updates", "bytes"]
@@ -33,10 +34,15 @@ def range_of(values: Iterable[float | None]) -> Range | None:
 
 @dataclass(frozen=True)
 class Standing:
-    """A strategy's runs, one for each seed."""
+    """A strategy's runs, one for each seed. `position` is its place among the strategies as they were given."""
 
     name: str
     runs: Sequence[History]
+    position: int = 0
+
+    @property
+    def title(self) -> str:
+        return self.runs[0].title or self.name
 
     def costs(self, cost: Cost) -> list[float | None]:
         """Return what each run took to reach its target."""
@@ -99,7 +105,7 @@ def by_strategy(runs: Iterable[History]) -> list[Standing]:
     groups: dict[str, list[History]] = {}
     for run in runs:
         groups.setdefault(run.label.strategy, []).append(run)
-    return [Standing(name, sorted(own, key=lambda run: run.seed or 0)) for name, own in groups.items()]
+    return [Standing(name, sorted(own, key=lambda run: run.seed or 0), position) for position, (name, own) in enumerate(groups.items())]
 
 
 class Row(NamedTuple):
@@ -110,12 +116,18 @@ class Row(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """The strategies, best first, unless `obstacle` says why they cannot be ranked."""
+    """The strategies, best first, unless `obstacle` says why they cannot be ranked. `references` stand apart."""
 
     standings: Sequence[Standing]
     baseline: Standing | None
     obstacle: str | None
     is_one_task: bool
+    references: Sequence[Standing] = ()
+    rows: Sequence[Row] = ()
+
+    @property
+    def everyone(self) -> list[Standing]:
+        return [*self.standings, *self.references]
 
     @property
     def runs(self) -> list[History]:
@@ -141,12 +153,15 @@ def make_rows(runs: Sequence[History]) -> list[Row]:
 
 
 def rank(rows: Sequence[Row]) -> Ranking:
-    runs = [row.run for row in rows]
+    runs = [row.run for row in rows if not row.run.label.is_reference]
+    references = by_strategy(row.run for row in rows if runs and row.run.label.is_reference)
+    runs = runs or [row.run for row in rows]
     standings, is_one_task = by_strategy(runs), all(alike(*pair) for pair in combinations(runs, 2))
     if (obstacle := _obstacle(standings, is_one_task)) is None:
         standings.sort(key=lambda one: (one.badness, -one.reached, one.final_badness, one.name))
     baseline = next((standing for standing in standings if standing.name == _baseline_name(runs)), None)
-    return Ranking(standings, baseline if is_one_task and _share_seeds(standings) else None, obstacle, is_one_task)
+    baseline = baseline if is_one_task and _share_seeds(standings) else None
+    return Ranking(standings, baseline, obstacle, is_one_task, references, rows)
 
 
 def alike(one: History, other: History) -> bool:
@@ -175,7 +190,7 @@ def _obstacle(standings: Sequence[Standing], is_one_task: bool) -> str | None:
         return "The strategies ran with different seeds, so they are not ranked."
     for standing in standings:
         if not all(run.scores_of(first.metric) for run in standing.runs):
-            return f"{standing.name} did not measure {first.metric}, so the runs are not ranked."
+            return f"{standing.title} did not measure {first.metric}, so the runs are not ranked."
     if {run.lower_is_better for standing in standings for run in standing.runs} not in ({True}, {False}):
         return f"The runs are not ranked. {ASK_DIRECTION.format(first.metric)}"
     return None
@@ -214,7 +229,8 @@ def _named_apart(runs: Sequence[History]) -> list[History]:
             folder, names_differ = folders[kind], len({path.name for path in folders.values()}) == len(folders)
             name = f"{name} ({folder.name if names_differ else folder})"
         named.append(replace(run, label=replace(run.label, strategy=name)))
-    return named
+    title_of = titles(run.label.strategy for run in named)
+    return [replace(run, title=title_of[run.label.strategy]) for run in named]
 
 
 def _is_repeat(one: History, other: History) -> bool:

@@ -81,8 +81,8 @@ class DelayedNesterov(EventStrategy[DelayedNesterovState]):
             state.seconds_per_step[update.node] = Speed.of(update).seconds_per_step
         state.arrivals = 0 if state.arrivals + 1 >= n else state.arrivals + 1
         share = self.spread / n + (0 if state.arrivals else 1 - self.spread)
-        arrays = {name: update.arrays[name] for name in run.layout.carried}
-        arrays |= {name: mix(run.model[name], update.arrays[name], 1 / n) for name in run.layout.statistics}
+        others = {name: array for name, array in update.arrays.items() if not run.layout.is_weight(name)}
+        arrays = {name: x if name in run.layout.carried else mix(run.model[name], x, 1 / n) for name, x in others.items()}
         for name, delta in update.delta().items():
             delta /= n
             state.pending[name] = state.pending.get(name, 0.0) + delta

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence, Mapping
 from functools import cached_property, lru_cache
 from itertools import islice
 from os import PathLike
@@ -36,13 +36,18 @@ class Table:
     as it did in the file, where a string for each cell would take ten times that.
     """
 
-    def __init__(self, path: str | PathLike[str], expected: Sequence[str]) -> None:
+    def __init__(
+        self, path: str | PathLike[str], expected: Sequence[str], synonyms: Mapping[str, str] | None = None
+    ) -> None:
+        """`synonyms` are read as the expected names that they stand for, in a header that has none of those."""
         self.path = path
         self._text = read_text(Path(path))
-        self._header = find_header(self._text, path, expected)
+        self._header = find_header(self._text, path, [*expected, *(synonyms or ())])
         self.names = [" ".join(name.split()) for name in self._header.names]
         while not self.names[-1]:
             self.names.pop()
+        if synonyms and not any(map(Names(self.names).like, expected)):
+            self.names = [synonyms.get(canonical(name), name) for name in self.names]
         index = Names(self.names)
         self.matches, self.closest = index.like, index.closest
         self._keys = {canonical(name): name for name in reversed(self.names) if has_letter(name)}

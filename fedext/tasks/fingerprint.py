@@ -5,7 +5,7 @@ import sysconfig
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 _INSTALLED = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -43,7 +43,7 @@ def _parts(value: Any) -> list[Any]:
             return [value.co_code, value.co_consts, value.co_names]
         case FunctionType() if _is_users(value.__module__) and not value.__code__.co_filename.startswith(_INSTALLED):
             named = [value.__globals__[name] for name in _names_in(value.__code__) if name in value.__globals__]
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            cells = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
             return [value.__code__, value.__defaults__, value.__kwdefaults__, cells, named]
         case type() if _is_users(value.__module__):
             own = {name: one for name, one in vars(value).items() if name[0] != "_" or isinstance(one, FunctionType)}

@@ -11,11 +11,11 @@ from typing import Any
 from fedext.core.errors import SettingError, cause_in
 from fedext.tasks.fingerprint import fingerprint
 
-_PROVIDED: dict[str, Any] = {}
+_PROVIDED: dict[str, tuple[Any, int]] = {}
 
 
-def provide(objects: Mapping[str, Any]) -> None:
-    """Let references stand for objects that no file holds, such as a notebook's."""
+def provide(objects: Mapping[str, tuple[Any, int]]) -> None:
+    """Let references stand for objects that no file holds, such as a notebook's. Each has its fingerprint."""
     _PROVIDED.update(objects)
 
 
@@ -28,7 +28,7 @@ def search_in(folder: Path) -> None:
 def resolve(reference: str) -> Any:
     """Import it, from the working folder too."""
     if reference in _PROVIDED:
-        return _PROVIDED[reference]
+        return _PROVIDED[reference][0]
     module, _, attribute = reference.partition(":")
     if module == "python":
         raise ImportError("it stands for an object that a program gave to fedext.compare, and only that one has it")
@@ -50,7 +50,7 @@ def load(option: str, reference: str) -> Any:
 def source_digest(reference: str) -> int:
     """Tell whether the module's own file has changed. What it imports is not followed."""
     if reference in _PROVIDED:
-        return fingerprint(_PROVIDED[reference])
+        return _PROVIDED[reference][1]
     module: Any = sys.modules.get(reference.partition(":")[0])
     try:
         return zlib.crc32(module.__loader__.get_data(module.__file__))  # a worker may have been sent it, without a file

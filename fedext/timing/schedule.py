@@ -21,7 +21,7 @@ from fedext.core.events import Drop, Receipt, Send, Stop, Task, Timer, Update, V
 from fedext.core.machine import Run
 from fedext.core.selection import NodeSet
 from fedext.fleet import Fleet
-from fedext.strategies import EventStrategy, FedADM
+from fedext.strategies import EventStrategy, FedADM, Oort, Scaffold
 from fedext.timing.agenda import Agenda, Errand, Kind
 from fedext.wire import records
 from fedext.wire.records import bulk_bytes
@@ -93,6 +93,12 @@ def simulate_timing(
         raise SettingError("Timing alone needs one of fedext's strategies. FedOpt() is FedAvg.")
     if isinstance(strategy, FedADM):
         raise SettingError("FedADM's schedule follows from what the clients learn, so it needs a real simulation.")
+    if isinstance(strategy.new_selector(), Oort):
+        raise SettingError("Oort's choices follow from what the clients learn, so it needs a real simulation.")
+    if strategy.promised_privacy:
+        raise SettingError("Timing does not follow who may take part under privacy. Use a real simulation.")
+    if isinstance(strategy, Scaffold) and not isinstance(model, ArrayRecord):
+        raise SettingError("Scaffold works out a correction for each task, so it needs the model, and not only its size.")
     if not isinstance(fleet, Fleet):
         raise SettingError("fleet must be a Fleet, such as Fleet.phones(100).")
     if checks.optional_whole("num_rounds", num_rounds, 0) is None and max_seconds is None:

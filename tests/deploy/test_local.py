@@ -62,6 +62,23 @@ def test_a_table_in_the_data_dir_and_its_code_for_a_gap_reach_the_devices(inputs
     assert 1 < max(abs(value) for row in inputs for value in row) < 3
 
 
+@pytest.mark.parametrize("name", ["ca2fl", "fadas", "delayed-nesterov", "scaffold", "fednova", "oort", "median"])
+def test_a_method_deploys_by_its_name_and_resumes(inputs, name):
+    command = ["deploy", "local", "--model", "linear", "--strategy", name, "--out", "o", "--rounds"]
+    assert [main([*command, rounds]) for rounds in ("2", "4")] == [0, 0]
+    history = read_history(Path("o"))
+    assert (history.versions, history.failing) == (4, {})
+    assert history.scores["loss"][-1].value < history.scores["loss"][0].value
+
+
+def test_a_private_deployment_ends_when_its_budget_is_spent(inputs, capsys):
+    options = "--strategy fedavg --privacy epsilon=2,clip-norm=1,participations=2 --also-metric macro-f1 --rounds 9"
+    assert main(["deploy", "local", "--model", "linear", *options.split(), "--out", "o"]) == 0
+    history = read_history(Path("o"))
+    assert (history.versions, history.stop_reason, history.epsilon) == (2, "privacy", 2)
+    assert {"Epsilon", "macro-f1"} <= set(capsys.readouterr().out.split())
+
+
 def test_a_complete_run_stays_complete_when_other_settings_are_refused(tmp_path, monkeypatch):
     def refuse(*_):
         raise SettingError("The checkpoint has other settings.")

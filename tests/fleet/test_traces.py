@@ -229,3 +229,10 @@ def test_what_a_trace_cannot_follow_is_reported(save, caplog):
     Fleet.equal(2).with_availability(save("device,start_s,end_s,repeat\na,0,9,60\nb,1700000000,1700000005,60\n"))
     assert "repeat is ignored" in caplog.text
     assert "line 3: 'b' first comes online after years" in caplog.text
+
+
+def test_fedscales_own_names_for_its_two_columns_are_read(tmp_path):
+    (path := tmp_path / "capacity.csv").write_text("device,Computation,communication\n1,100,2000\n")
+    (device,) = Fleet.from_csv(path, 1)
+    assert (device.seconds_per_step, device.up_mbps) == pytest.approx((0.3, 2.048))
+    assert Fleet.equal(1).with_bandwidth(path)[0].down_mbps == pytest.approx(2.048)

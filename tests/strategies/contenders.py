@@ -71,6 +71,7 @@ INSTRUCTIONS = [
     "add-correction",
 ]
 REPORTS = {"compute-seconds": 1e-6, "train-loss": 1.0, "start-loss": 1.0, "loss-change": 0.1, "gradient-change": 0.1}
+REPORTS |= {"step-rate": 0.1}
 
 
 def train(call, examples=8):
@@ -81,7 +82,6 @@ def train(call, examples=8):
     arrays["norm.running_mean"][:], arrays["norm.running_var"][:] = 0.5, 0.01
     arrays["norm.num_batches_tracked"] += steps
     metrics = {key: value for key, value in call.config.items() if key in INSTRUCTIONS} | REPORTS
-    metrics |= {"step-rate": 0.1} if "add-correction" in metrics else {}
     if frozen := call.config.get("frozen-arrays"):
         metrics["frozen-arrays"] = len(frozen)
     upload = {name: array for name, array in arrays.items() if name not in (frozen or ()) and "probe" not in metrics}

@@ -90,10 +90,11 @@ def test_replies_from_no_examples_change_nothing(make):
 
 
 def test_nodes_without_examples_hardly_slow_the_others(make):
-    app = obedient(lambda call: train(call, examples=8 * (call.node < 2)))
-    alone, beside = (play(make(concurrency=len(f)), f, app, max_seconds=60) for f in ([1, 2], [1, 2, 0.01, 0.01]))
+    full = [1, 2, 2][: max(2, make().nodes_needed)]
+    app = obedient(lambda call: train(call, examples=8 * (call.node < len(full))))
+    alone, beside = (play(make(concurrency=len(f)), f, app, max_seconds=60) for f in (full, [*full, 0.01, 0.01]))
     assert_lawful(beside.events)
-    assert {node for nodes in beside.of("aggregate", "nodes") for node in nodes} == {0, 1}
+    assert {node for nodes in beside.of("aggregate", "nodes") for node in nodes} == set(range(len(full)))
     assert beside.result.updates >= 0.8 * alone.result.updates
 
 

@@ -17,13 +17,15 @@ from fedext import Fleet, VirtualGrid, simulate
 from fedext.core.errors import SettingError
 from fedext.grids.local_ray import local_ray
 from fedext.store.folder import read_events
-from fedext.strategies import AdaptiveFedProx, AsyPFL, FedADM, FedAsync, FedBuff, FedCompass, FedOpt, TimelyFL
+from fedext.strategies import CA2FL, FADAS, DelayedNesterov, FedNova, Scaffold, AdaptiveFedProx, AsyPFL, FedADM, FedAsync, FedBuff, FedCompass, FedOpt, TimelyFL
 from tests.fake_grid import ThreadGrid
 from tests.helpers import arrays_of, assert_lawful, client, record
 from tests.strategies.contenders import CONFIG, INSTRUCTIONS, REPORTS, STRATEGIES
 
 KINDS = [AdaptiveFedProx, AsyPFL, FedADM, FedAsync, FedBuff, FedCompass, FedOpt, TimelyFL]
 NAMES = ["adaptive-fedprox", "asypfl", "fedadm", "fedasync", "fedbuff", "compass", "fedopt", "timelyfl"]
+KINDS += [CA2FL, FADAS, DelayedNesterov, FedNova, Scaffold]
+NAMES += ["ca2fl", "fadas", "delayed-nesterov", "fednova", "scaffold", "oort", "fedbuff-median"]
 MODEL = {"body.weight": np.zeros((3, 3)), "head.weight": np.zeros((1, 3))}
 NODES = list(range(5))
 FLEET = Fleet.phones(len(NODES)).replace(dropout=0.1, latency=0.2).with_churn(30, 10)
@@ -66,6 +68,13 @@ class Legacy(NumPyClient):
 
 def numpy_app():
     return ClientApp(client_fn=lambda context: Legacy(context.node_config["partition-id"]).to_client())
+
+
+# A NumPyClient takes one list of arrays, so it cannot get SCAFFOLD's correction.
+each_that_fits = pytest.mark.parametrize(
+    ("make_app", "name"),
+    [(app, name) for app in (message_app, numpy_app) for name in NAMES if (app, name) != (numpy_app, "scaffold")],
+)
 
 
 def settings(out, on_event=None):
@@ -113,8 +122,7 @@ def test_no_strategy_is_left_out():
     assert {type(make()) for make in STRATEGIES.values()} == {type(STRATEGIES[name]()) for name in NAMES} == set(KINDS)
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("make_app", [message_app, numpy_app])
+@each_that_fits
 @pytest.mark.parametrize("way", [in_process, around_a_grid, pytest.param(on_ray, marks=pytest.mark.slow)])
 @pytest.mark.broad
 def test_on_a_virtual_clock(way, make_app, name, tmp_path, request):
@@ -133,8 +141,7 @@ def test_on_a_virtual_clock(way, make_app, name, tmp_path, request):
     assert result.arrays == expected.arrays
 
 
-@pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("make_app", [message_app, numpy_app])
+@each_that_fits
 def test_in_real_time(make_app, name, tmp_path, monkeypatch):
     """One node leaves while the server is down, and another joins."""
     monkeypatch.setattr("fedext.runtime.realtime.roster._ASSEMBLY_MAX_SECONDS", 0)

@@ -27,6 +27,11 @@ def is_given(text: object) -> bool:
     return is_reference(text) and str(text).startswith(GIVEN)
 
 
+def without_mark(given: str) -> str:
+    """Return the name in such a reference, which ends in the object's fingerprint."""
+    return given.removeprefix(GIVEN).rpartition("__")[0].lstrip("_")
+
+
 def reference(text: str) -> str:
     if not is_reference(text):
         raise ValueError(f"must be module:name, such as mine:Thing for Thing in mine.py, not {text!r}.")

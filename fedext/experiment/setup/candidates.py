@@ -95,7 +95,8 @@ def with_entry(table: Mapping[str, Any], path: str, value: Any) -> dict[str, Any
 
 def overridden(fields: Mapping[str, Any], given: Mapping[str, Any], taken: Collection[str] = ()) -> dict[str, Any]:
     """Put the command line's options over a file's fields, its lists and conditions, and each strategy's training."""
-    taken = {*taken, *given, *(LENGTHS if given.keys() & LENGTHS else ())}
+    taken = {*taken, *given, *given.get("lists", ())}
+    taken |= {*LENGTHS} if taken & {*LENGTHS} else set()
     kept = {field: value for field, value in fields.items() if field not in taken}
     kept["lists"] = {field: values for field, values in fields.get("lists", {}).items() if field not in taken}
     kept["parameters"] = {
@@ -108,9 +109,11 @@ def overridden(fields: Mapping[str, Any], given: Mapping[str, Any], taken: Colle
         }
         for name, table in fields.get("parameters", {}).items()
     }
+    for name, table in given.get("parameters", {}).items():
+        kept["parameters"][name] = kept["parameters"].get(name, {}) | table
     if "conditions" in kept:
-        kept["conditions"] = {name: overridden(own, {}, taken) for name, own in kept["conditions"].items()}
-    return kept | dict(given)
+        kept["conditions"] = {name: overridden(own, {}, taken - {"lists"}) for name, own in kept["conditions"].items()}
+    return kept | dict(given) | {"parameters": kept["parameters"], "lists": kept["lists"] | given.get("lists", {})}
 
 
 def folder_names(names: Sequence[str]) -> list[str]:

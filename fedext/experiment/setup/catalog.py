@@ -1,5 +1,6 @@
 """The strategy behind each name of the command line."""
 
+import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -46,16 +47,8 @@ class Setting:
 
 def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) -> Strategy:
     """Build what a name or "module:Class" stands for, with `parameters` over its defaults."""
-    (kind, arguments), given = _entry(name), dict(parameters)
-    if privacy := privacy_of(setting.privacy):
-        given = {"privacy": privacy} | given
-    # The same arithmetic, where Flower's loop cannot serve, or would wait until a full round's nodes are online.
-    if (setting.on_our_loop or setting.has_absences or "privacy" in given) and kind in (FedAvg, FedProx):
-        mu = given.pop("proximal_mu", arguments.get("proximal_mu"))
-        kind, arguments = (FedOpt, {}) if mu is None else (AdaptiveFedProx, {"mu": mu, "mu_step": 0})
-    elif setting.on_our_loop and not issubclass(kind, EventStrategy):
-        raise SettingError(f"{name} runs in Flower's own loop, which only a simulation or an --app of yours can use.")
-    sampling = {key: value for key, value in _sampling(kind, setting).items() if key in _signature(kind)}
+    kind, arguments, given = _resolved(name, setting, parameters)
+    sampling = {key: value for key, value in _sampling(kind, setting).items() if key in signature_of(kind)}
     if setting.concurrency not in (None, setting.clients) and not sampling.keys() & {"concurrency", "fraction_train"}:
         log.warning("%s takes neither concurrency nor fraction_train, so --concurrency has no effect on it.", name)
     if setting.fraction_evaluate and "fraction_evaluate" not in sampling:
@@ -71,8 +64,27 @@ def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) ->
     return strategy
 
 
+def _resolved(name: str, setting: Setting, parameters: Mapping[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Return the class, its arguments under this name, and those that were given."""
+    (kind, arguments), privacy = _entry(name), privacy_of(setting.privacy)
+    given = ({"privacy": privacy} if privacy else {}) | dict(parameters)
+    # The same arithmetic, where Flower's loop cannot serve, or would wait until a full round's nodes are online.
+    if (setting.on_our_loop or setting.has_absences or "privacy" in given) and kind in (FedAvg, FedProx):
+        mu = given.pop("proximal_mu", arguments.get("proximal_mu"))
+        kind, arguments = (FedOpt, {}) if mu is None else (AdaptiveFedProx, {"mu": mu, "mu_step": 0})
+    elif setting.on_our_loop and not issubclass(kind, EventStrategy):
+        raise SettingError(f"{name} runs in Flower's own loop, which only a simulation or an --app of yours can use.")
+    return kind, arguments, given
+
+
+def name_of(kind: type) -> str | None:
+    """Return the name that stands for this class with its own defaults, if there is one."""
+    plain = (name for name, (_, arguments) in STRATEGIES.items() if not arguments)
+    return next((name for name in plain if _entry(name)[0] is kind), None)
+
+
 def parameters_of(name: str) -> Mapping[str, inspect.Parameter]:
-    return _signature(_entry(name)[0])
+    return signature_of(_entry(name)[0])
 
 
 def declared_ranges(
@@ -80,7 +92,7 @@ def declared_ranges(
 ) -> tuple[dict[str, Any], dict[str, tuple[Sequence[Any], Any]]]:
     """Return the default tables that a search fills in, and by its path each range with the setting's default."""
     kind, arguments = _entry(name)
-    defaults = {key: one.default for key, one in _signature(kind).items()} | arguments
+    defaults = {key: one.default for key, one in signature_of(kind).items()} | arguments
     own = _ranges_of(kind, concurrency) | ({"proximal_mu": _PROXIMAL_MUS} if kind is FedProx else {})
     ranges = {key: (values, defaults.get(key)) for key, values in own.items()}
     if "server_optimizer" in given:  # it has a rate of its own
@@ -88,7 +100,7 @@ def declared_ranges(
     tables = {key: table for key, value in defaults.items() if (table := as_table(value))}
     for key, table in {**tables, **given}.items():
         if part := isinstance(table, dict) and _VALUES.get(str(table.get("type")).lower()):
-            usual = {inner: one.default for inner, one in _signature(part).items()} | table
+            usual = {inner: one.default for inner, one in signature_of(part).items()} | table
             ranges |= {f"{key}.{inner}": (one, usual[inner]) for inner, one in _ranges_of(part, concurrency).items()}
     return {key: table for key, table in tables.items() if any(path.startswith(f"{key}.") for path in ranges)}, ranges
 
@@ -98,7 +110,7 @@ def as_table(value: Any) -> dict[str, Any] | None:
     if type(value) not in _VALUES.values():
         return None
     changed = {
-        key: getattr(value, key) for key, one in _signature(type(value)).items() if getattr(value, key) != one.default
+        key: getattr(value, key) for key, one in signature_of(type(value)).items() if getattr(value, key) != one.default
     }
     return {"type": type(value).__name__, **changed}
 
@@ -113,18 +125,17 @@ def as_python(name: str, setting: Setting, parameters: Mapping[str, Any]) -> str
         table = value if isinstance(value, dict) else as_table(value)
         return call(_VALUES[table["type"].lower()].__name__, table) if table else repr(value)
 
-    kind, arguments = _entry(name)
-    shared = {key: value for key, value in _sampling(kind, setting).items() if key in _signature(kind) and value}
-    privacy = {"privacy": table} if (table := privacy_of(setting.privacy)) else {}
+    kind, arguments, given = _resolved(name, setting, parameters)
+    shared = {key: value for key, value in _sampling(kind, setting).items() if key in signature_of(kind) and value}
     kept = {key: shared[key] for key in ("budget", "concurrency", "fraction_train") if key in shared}
-    return call(kind.__name__, {**arguments, **kept, **privacy, **parameters})
+    return call(kind.__name__, {**arguments, **given, **{key: value for key, value in kept.items() if key not in given}})
 
 
 def _ranges_of(kind: type, concurrency: int) -> dict[str, Sequence[Any]]:
     declared = kind.tuning_ranges(concurrency) if hasattr(kind, "tuning_ranges") else {}
     if not isinstance(declared, Mapping) or not all(isinstance(one, list | tuple | range) for one in declared.values()):
         raise SettingError(f'{kind.__name__}.tuning_ranges must return lists by name, such as {{"alpha": [0.1, 0.3]}}.')
-    for key in declared.keys() - {*_signature(kind), *TRAINING}:
+    for key in declared.keys() - {*signature_of(kind), *TRAINING}:
         raise SettingError(f"{kind.__name__}.tuning_ranges names {key}, which is none of its parameters.")
     return dict(declared)
 
@@ -149,19 +160,19 @@ def _scheduled(kind: type[Any], schedule: Schedule) -> type[Any]:
     return type(kind.__name__, (kind,), {"configure_train": configure_train})
 
 
-def _signature(kind: type[Any]) -> dict[str, inspect.Parameter]:
+def signature_of(kind: type[Any]) -> dict[str, inspect.Parameter]:
     """A subclass that takes **kwargs also takes the parameters of its base."""
     own = dict(inspect.signature(kind).parameters)
     named = {key: one for key, one in own.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
     passes_on = any(one.kind is one.VAR_KEYWORD for one in own.values()) and kind.__base__ not in (None, object)
-    return _signature(kind.__mro__[1]) | named if passes_on else named
+    return signature_of(kind.__mro__[1]) | named if passes_on else named
 
 
 def _sampling(kind: type, setting: Setting) -> dict[str, Any]:
     arguments: dict[str, Any] = {"budget": setting.max_seconds} if issubclass(kind, FedADM) else {}
     if setting.fraction_evaluate is not None:
         arguments["fraction_evaluate"] = setting.fraction_evaluate
-    if issubclass(kind, EventStrategy) and "concurrency" in _signature(kind):
+    if issubclass(kind, EventStrategy) and "concurrency" in signature_of(kind):
         return arguments | {"concurrency": setting.concurrency}
     count = setting.concurrency or setting.clients
     if issubclass(kind, EventStrategy):
@@ -172,7 +183,7 @@ def _sampling(kind: type, setting: Setting) -> dict[str, Any]:
 
 
 def _call(kind: type[Any], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Any:
-    known = _signature(kind)
+    known = signature_of(kind)
     for key in given.keys() - known.keys():
         hint = suggestion(key, [*known, *(TRAINING if issubclass(kind, Strategy) else ())])
         hint = " To make it one, put @dataclass above the class." if key in inspect.get_annotations(kind) else hint
@@ -193,7 +204,7 @@ def _value(value: Any) -> Any:
     if isinstance(value, list):
         return [_value(item) for item in value]
     if not isinstance(value, dict):
-        return references.load("the parameter", value) if is_given(value) else value
+        return copy.deepcopy(references.load("the parameter", value)) if is_given(value) else value
     if (kind := _VALUES.get(str(value.get("type")).lower())) is None:
         raise SettingError(f"a table needs a type, one of {', '.join(kind.__name__ for kind in _VALUES.values())}.")
     return _call(kind, {}, {key.replace("-", "_"): item for key, item in value.items() if key != "type"})

@@ -9,6 +9,7 @@ from typing import Any
 from fedext.core.errors import SettingError
 from fedext.experiment.options.file import KIND
 from fedext.experiment.options.spec import CONDITIONS, TRAINING, Spec
+from fedext.experiment.options.values import is_given, without_mark
 from fedext.experiment.setup.candidates import LENGTHS, folder_names, refuse_too_many, shown, table_of, with_entry
 from fedext.runs.label import NAMED
 
@@ -43,7 +44,8 @@ def _combinations(spec: Spec) -> Iterator[Spec]:
     refuse_too_many(axes.values(), "conditions")
     for values in product(*axes.values()):
         one = dict(zip(axes, values, strict=True))
-        yield dataclasses.replace(spec, lists=rest, condition={**spec.condition, **one}, **one)
+        named = {field: without_mark(value) if is_given(value) else value for field, value in one.items()}
+        yield dataclasses.replace(spec, lists=rest, condition={**spec.condition, **named}, **one)
 
 
 def _ablated(spec: Spec) -> Spec:

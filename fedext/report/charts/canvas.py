@@ -100,10 +100,12 @@ def _families() -> tuple[str, ...]:
     return (_LEAN, *(name for name in _FALLBACKS if name in installed))
 
 
-def assign_looks(ranking: Ranking) -> Looks:
+def assign_looks(*rankings: Ranking) -> Looks:
     """Go by name, so that a strategy looks the same on every page of a study."""
-    baseline = ranking.baseline and ranking.baseline.name
-    names = sorted(standing.name for standing in ranking.standings if standing.name != baseline)
+    baseline = next((ranking.baseline.title for ranking in rankings if ranking.baseline), None)
+    references = sorted({standing.title for ranking in rankings for standing in ranking.references})
+    titles = {one.name: one.title for ranking in rankings for one in ranking.standings if one.title != baseline}
+    names = [titles[name] for name in sorted(titles)]
     looks = {
         name: {
             "color": _COLOURS[index % len(_COLOURS)],
@@ -112,7 +114,9 @@ def assign_looks(ranking: Ranking) -> Looks:
         }
         for index, name in enumerate(names)
     }
-    return looks | ({baseline: {"color": _BASELINE_COLOUR, "marker": "h", "linestyle": "-"}} if baseline else {})
+    looks |= {baseline: {"color": _BASELINE_COLOUR, "marker": "h", "linestyle": "-"}} if baseline else {}
+    dotted = {"color": "#1c2026", "linestyle": ":"}
+    return looks | {name: dotted | {"marker": "*XP"[index % 3]} for index, name in enumerate(references)}
 
 
 def new_axes(
@@ -120,18 +124,16 @@ def new_axes(
 ) -> tuple[Figure, Axes]:
     """`rows` names the lines of a figure that has one for each strategy or node, from the top."""
     height = max(0.5, height or 0.22 * len(rows) or 1.75)
-    rows, legend = [_fitted(row, 1.5) for row in rows], legend or {}
-    labels = [_fitted(name, 2.8) for name in legend]
-    columns = max(1, min(4, int((_WIDTH - 0.1) / (_widest(labels) + 0.36))))
+    rows, legend = [fitted(row, 1.5) for row in rows], legend or {}
     left = _widest(rows) + 0.12 if rows else _LEFT
-    bottom = _BOTTOM + (0.06 + _LEGEND_LINE * math.ceil(len(labels) / columns) if labels else 0)
+    bottom = _BOTTOM + legend_height(legend, _WIDTH)
     total = bottom + height + _TOP
     figure = Figure(figsize=(_WIDTH, total))
     axes = figure.add_axes((left / _WIDTH, bottom / total, (_WIDTH - left - _RIGHT) / _WIDTH, height / total))
     # Placed by hand for the same reason as the margins.
-    axes.set_xlabel(_fitted(x_label, _WIDTH - left))
+    axes.set_xlabel(fitted(x_label, _WIDTH - left))
     axes.xaxis.set_label_coords(0.5, -0.21 / height)
-    axes.set_ylabel(_fitted(y_label, height + 2 * _TOP), va="top")
+    axes.set_ylabel(fitted(y_label, height + 2 * _TOP), va="top")
     axes.yaxis.set_label_coords(0.02 / _WIDTH, (bottom + height / 2) / total, transform=figure.transFigure)
     linear(axes.xaxis)
     if rows:
@@ -141,12 +143,26 @@ def new_axes(
     else:
         linear(axes.yaxis)
         axes.grid(axis="y")
-    if labels:
-        # Labels are given apart from the lines, or Matplotlib would hide those that start with an underscore.
-        handles = [Line2D([], [], **look) for look in legend.values()]
-        spacing: dict[str, Any] = {"handlelength": 2, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
-        figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False, borderaxespad=0, **spacing)
+    add_legend(figure, legend)
     return figure, axes
+
+
+def legend_height(legend: Looks, width: float) -> float:
+    return 0.06 + _LEGEND_LINE * math.ceil(len(legend) / _legend_columns(legend, width)) if legend else 0
+
+
+def add_legend(figure: Figure, legend: Looks) -> None:
+    """Labels are given apart from the lines, or Matplotlib would hide those that start with an underscore."""
+    if legend:
+        handles, labels = [Line2D([], [], **look) for look in legend.values()], [fitted(name, 2.8) for name in legend]
+        spacing: dict[str, Any] = {"handlelength": 2, "handletextpad": 0.5, "columnspacing": 1, "labelspacing": 0.3}
+        columns = _legend_columns(legend, figure.get_figwidth())
+        figure.legend(handles, labels, loc="lower center", ncols=columns, frameon=False, borderaxespad=0, **spacing)
+
+
+def _legend_columns(legend: Looks, width: float) -> int:
+    widest = _widest([fitted(name, 2.8) for name in legend])
+    return max(1, min(round(4 * width / _WIDTH), int((width - 0.1) / (widest + 0.36))))
 
 
 def name_ticks(axis: Axis, ticks: Sequence[float], names: Sequence[str]) -> None:
@@ -196,7 +212,7 @@ def capitalized(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
-def _fitted(name: str, inches: float) -> str:
+def fitted(name: str, inches: float) -> str:
     """Shorten a name in the middle, as names tend to differ at their ends."""
     text = name = printable(name)
     for keep in range(min(len(name) // 2, _MOST_LETTERS // 2), 0, -1):
@@ -235,8 +251,9 @@ def _freeze(axis: Axis, axes: Axes) -> None:
 
 def save(figure: Figure, stem: Path) -> str:
     """Write the PDF and the PNG, and return the SVG. None holds a date, so equal runs give equal files."""
-    for axis in (figure.axes[0].xaxis, figure.axes[0].yaxis):
-        _freeze(axis, figure.axes[0])
+    for axes in figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            _freeze(axis, axes)
     figure.savefig(f"{stem}.pdf", metadata={"CreationDate": None})
     figure.savefig(f"{stem}.png", dpi=_DPI, pil_kwargs={"compress_level": 3})
     text = io.StringIO()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from fedext.core.target import PERSONAL
+from fedext.core.target import PERSONAL, WORST
 from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.runs.history import History
@@ -38,7 +38,7 @@ def scores_by_speed(runs: Sequence[History], speeds: Speeds, metric: str) -> lis
 
 
 def participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
-    lines = {one.name: bins for one in ranking.standings if (bins := shares_by_speed(one.runs, speeds))}
+    lines = {one.title: bins for one in ranking.standings if (bins := shares_by_speed(one.runs, speeds))}
     if not lines:
         return
     figure, axes = canvas.new_axes(SPEED_LABEL, "Updates ÷ an equal share", legend={n: looks[n] for n in lines})
@@ -53,14 +53,14 @@ def participation(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Ch
 
 
 def client_scores(ranking: Ranking, speeds: Speeds, looks: Looks) -> Iterator[Chart]:
-    metric = (ranking.first.metric or "accuracy").removeprefix(PERSONAL)
+    metric = (ranking.first.metric or "accuracy").removeprefix(PERSONAL).removeprefix(WORST)
     lines, styles = {}, {}
     for standing in ranking.standings:
-        look = looks[standing.name]
+        look = looks[standing.title]
         hollow = {**look, "linestyle": ":", "markerfacecolor": "white", "markeredgecolor": look["color"], "mew": 0.8}
         for suffix, key, style in (("", metric, look), (", personal", PERSONAL + metric, hollow)):
             if bins := scores_by_speed(standing.runs, speeds, key):
-                lines[standing.name + suffix], styles[standing.name + suffix] = bins, style
+                lines[standing.title + suffix], styles[standing.title + suffix] = bins, style
     if not lines:
         return
     figure, axes = canvas.new_axes(SPEED_LABEL, f"{canvas.capitalized(metric)} on own data", legend=styles)
@@ -85,7 +85,7 @@ def _pooling(lines: Mapping[str, Sequence[Bin]]) -> str:
 
 def staleness(ranking: Ranking, looks: Looks) -> Iterator[Chart]:
     """Yield nothing if no update was stale."""
-    pooled = {one.name: values for one in ranking.standings if (values := [s for r in one.runs for s in r.staleness])}
+    pooled = {one.title: values for one in ranking.standings if (values := [s for r in one.runs for s in r.staleness])}
     if not (most := max(map(max, pooled.values()), default=0)):
         return
     figure, axes = canvas.new_axes("Staleness (versions)", rows=list(pooled))

@@ -55,7 +55,7 @@ class Timelines:
 
     def charts(self, looks: Looks) -> Iterator[Chart]:
         for run in self._runs if self.nodes else ():
-            name, rows = run.label.strategy, len(self.nodes)
+            name, rows = run.title, len(self.nodes)
             if run.is_simulated and rows > 1:  # its nodes' numbers say nothing, and are slow to draw
                 figure, axes = canvas.new_axes(canvas.time_label(run), "", 0.07 * rows, ["fast", "slow"])
                 canvas.name_ticks(axes.yaxis, [0, rows - 1], ["fast", "slow"])
@@ -76,7 +76,7 @@ class Timelines:
                     axes.add_artist(PathPatch(outline, facecolor=fill, linewidth=0))
             axes.set_xlim(0, self.seconds or 1)
             caption = f"Devices did useful work for {100 * busy_share(run):.3g}% of their time online."
-            yield Chart(f"timeline-{name}", name, caption, figure)
+            yield Chart(f"timeline-{run.label.strategy}", name, caption, figure)
 
 
 def busy_share(run: History) -> float:
@@ -117,7 +117,7 @@ def quantities(run: History) -> list[Quantity]:
 def constants(runs: Sequence[History]) -> list[str]:
     """Say in words what would be a flat line. A fixed number of steps is no algorithm's state."""
     return [
-        f"{run.label.strategy}: {quantity.label} was {quantity.notes[0].value:.4g} throughout."
+        f"{run.title}: {quantity.label} was {quantity.notes[0].value:.4g} throughout."
         for run in runs
         for quantity in quantities(run)
         if quantity.is_constant and quantity.key != "steps"
@@ -128,7 +128,7 @@ def state_charts(runs: Sequence[History], speeds: Speeds, looks: Looks) -> Itera
     for run in runs:
         seconds = speeds.of(run)
         for quantity in [one for one in quantities(run) if not one.is_constant][:_MOST_CHARTS]:
-            name, tasks = run.label.strategy, quantity.notes if quantity.is_by_device else ()
+            name, tasks = run.title, quantity.notes if quantity.is_by_device else ()
             bins = by_speed((seconds[node], value) for *_, node, value in tasks if node is not None and node in seconds)
             figure, axes = canvas.new_axes(SPEED_LABEL if bins else canvas.time_label(run), quantity.label, _HEIGHT)
             colour, values = looks[name]["color"], [note.value for note in quantity.notes]
@@ -147,4 +147,4 @@ def state_charts(runs: Sequence[History], speeds: Speeds, looks: Looks) -> Itera
             canvas.linear(axes.yaxis, whole=all(isinstance(value, int) for value in values))
             if min(values) >= 0:
                 axes.set_ylim(0, 1.08 * max(values))
-            yield Chart(f"state-{name}-{quantity.key}", f"{name}: {quantity.label}", caption, figure)
+            yield Chart(f"state-{run.label.strategy}-{quantity.key}", f"{name}: {quantity.label}", caption, figure)

@@ -12,7 +12,7 @@ from fedext.report.charts import canvas
 from fedext.report.charts.canvas import Chart, Looks
 from fedext.runs.formats import format_bytes
 from fedext.runs.history import History
-from fedext.runs.ranking import Cost, Ranking, range_of
+from fedext.runs.ranking import Cost, Ranking, Standing, range_of
 
 _MOST_POINTS = 400
 _MOST_BANDS = 8  # more would hide the lines
@@ -55,15 +55,34 @@ def band(runs: Sequence[History], metric: str, cost: Cost) -> Band | None:
 
 
 def _curves(ranking: Ranking, metric: str, cost: Cost, looks: Looks) -> Chart:
-    bands = {one.name: found for one in ranking.standings if (found := band(one.runs, metric, cost))}
+    legend = {one.title: looks[one.title] for one in _drawn(ranking, metric, cost)}
     x_label = {"seconds": canvas.time_label(ranking.first), "updates": "Client updates", "bytes": "Bytes moved"}
-    figure, axes = canvas.new_axes(x_label[cost], canvas.capitalized(metric), legend={n: looks[n] for n in bands})
+    figure, axes = canvas.new_axes(x_label[cost], canvas.capitalized(metric), legend=legend)
+    captions = {
+        "seconds": draw_curves(axes, ranking, metric, cost, looks),
+        "updates": "What the devices computed: an update is one task's result that went into the model.",
+        "bytes": "What the network carried: the arrays of all training tasks, down and up, lost ones included.",
+    }
+    what = "time" if cost == "seconds" else cost
+    return Chart(f"metric-by-{what}", f"{canvas.capitalized(metric)} against {what}", captions[cost], figure)
+
+
+def _drawn(ranking: Ranking, metric: str, cost: Cost) -> list[Standing]:
+    """A reference has a time, but sends nothing."""
+    standings = ranking.everyone if cost == "seconds" else ranking.standings
+    return [one for one in standings if any(run.scores_of(metric) for run in one.runs)]
+
+
+def draw_curves(axes: Axes, ranking: Ranking, metric: str, cost: Cost, looks: Looks) -> str:
+    """Return what a reader must be told of them."""
+    standings = _drawn(ranking, metric, cost)
+    bands = {one.title: found for one in standings if (found := band(one.runs, metric, cost))}
     target = ranking.first.label.target if ranking.is_one_task else None
     has_bands, reached_at = ranking.has_repeats and len(bands) <= _MOST_BANDS, []
-    for standing in reversed(ranking.standings):  # the best on top
-        if (own := bands.get(standing.name)) is None:
+    for standing in reversed(standings):  # the best on top
+        if (own := bands.get(standing.title)) is None:
             continue
-        look = looks[standing.name]
+        look = looks[standing.title]
         if has_bands:
             axes.fill_between(own.x, own.low, own.high, step="post", color=look["color"], alpha=0.1, linewidth=0)
         axes.plot(own.x, own.median, drawstyle="steps-post", markevery=[-1], **look)
@@ -75,20 +94,14 @@ def _curves(ranking: Ranking, metric: str, cost: Cost, looks: Looks) -> Chart:
     is_zoomed = _fit_metric_axis(axes, ranking.first, list(bands.values()), [target.level] if target else [])
     soonest = min(reached_at, default=math.inf)
     if _fit_cost_axis(axes, cost, list(bands.values()), soonest):
-        axes.set_xlabel(f"{x_label[cost]}, logarithmic")
+        axes.set_xlabel(f"{axes.get_xlabel()}, logarithmic")
     remarks = {
         "Lines are medians, and bands run from the worst run to the best.": has_bands,
         "Lines are medians of the runs.": ranking.has_repeats and not has_bands,
         "The dotted line is the target, and a marker on it shows when it was reached.": bool(reached_at),
         "The axis leaves out the lowest values.": is_zoomed,
     }
-    captions = {
-        "seconds": " ".join(remark for remark, holds in remarks.items() if holds),
-        "updates": "What the devices computed: an update is one task's result that went into the model.",
-        "bytes": "What the network carried: the arrays of all training tasks, down and up, lost ones included.",
-    }
-    what = "time" if cost == "seconds" else cost
-    return Chart(f"metric-by-{what}", f"{canvas.capitalized(metric)} against {what}", captions[cost], figure)
+    return " ".join(remark for remark, holds in remarks.items() if holds)
 
 
 def _fit_metric_axis(axes: Axes, run: History, bands: Sequence[Band], levels: list[float]) -> bool:
@@ -125,7 +138,7 @@ def _fit_cost_axis(axes: Axes, cost: Cost, bands: Sequence[Band], soonest: float
 
 
 def _outcomes(ranking: Ranking, metric: str, looks: Looks) -> Iterator[Chart]:
-    outcomes = {one.name: [value for value in one.outcomes if value is not None] for one in ranking.standings}
+    outcomes = {one.title: [value for value in one.outcomes if value is not None] for one in ranking.standings}
     if not (finite := [value for values in outcomes.values() for value in values if math.isfinite(value)]):
         return
     by_time = ranking.first.label.target is not None
