@@ -52,7 +52,7 @@ claims: $(patsubst studies/%.toml,claim-%,$(wildcard studies/*.toml))
 
 claim-%: studies/%.toml $(INSTALLED)
 	$(BIN)/fedext compare $< --resume --out runs/claims/$* \
-		$(if $(FASHION_MNIST_DIR),$(if $(filter synthetic,$*),,--data-dir $(FASHION_MNIST_DIR)))
+		$(if $(FASHION_MNIST_DIR),$(if $(filter paper-fedprox paper-fedopt,$*),,--data-dir $(FASHION_MNIST_DIR)))
 
 bench: $(FLOWER)/.installed $(PFL)/.installed
 	$(BIN)/python -m benchmarks.speed $(FLOWER)/bin/python $(PFL)/bin/python
