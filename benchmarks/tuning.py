@@ -3,7 +3,7 @@
     python -m benchmarks.tuning --data-dir FOLDER
 
 The search gets each file without its lists. Both winners then run on five test seeds. Host time is the processor time
-of the tuning alone. Two studies run at a time, each on one thread.
+of the tuning alone. Two tunings run at a time, each on one thread.
 """
 
 import argparse
@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -49,21 +50,18 @@ def without_lists(table: Any) -> Any:
     return {key: without_lists(value) for key, value in table.items() if not isinstance(value, list)}
 
 
-def measure(data_dir: Path, runs: int, study: str) -> None:
-    fields = read_experiment(STUDIES / f"{study}.toml")
-    lists = Spec(
-        **fields | {"data_dir": data_dir, "code_dir": STUDIES, "stop_at_target": True, "seeds": (0, 1, 2, 3, 4)}
-    )
-    search = replace(lists, tune=runs, lists={}, parameters=without_lists(lists.parameters))
-    for way, spec in {"search": search, "lists": lists}.items():
-        with tempfile.TemporaryDirectory() as out, live.only_our_warnings(lambda _: None):
-            (comparison,) = runner.prepare(spec).values()
-            stopwatch = Stopwatch()
-            done = list(map(read_history, comparison.run(Path(out), stopwatch)))
-        print(f"{study}, {way}: tuning took {stopwatch.seconds:.0f} s")
-        for name, chosen in comparison.chosen.items():
-            times = [run.time_to_target or float("inf") for run in done if run.label.strategy == name]
-            print(f"  {name:<16}{statistics.median(times):8.4g} s  {format_setting(chosen.chosen)}", flush=True)
+def measure(data_dir: Path, runs: int, way: str, study: str) -> None:
+    fields: dict[str, Any] = {"data_dir": data_dir, "code_dir": STUDIES, "stop_at_target": True, "seeds": (*range(5),)}
+    lists = Spec(**read_experiment(STUDIES / f"{study}.toml") | fields)
+    spec = replace(lists, tune=runs, lists={}, parameters=without_lists(lists.parameters)) if way == "search" else lists
+    with tempfile.TemporaryDirectory() as out, live.only_our_warnings(lambda _: None):
+        (comparison,) = runner.prepare(spec).values()
+        stopwatch = Stopwatch()
+        done = list(map(read_history, comparison.run(Path(out), stopwatch)))
+    print(f"{study}, {way}: tuning took {stopwatch.seconds:.0f} s")
+    for name, chosen in comparison.chosen.items():
+        times = [run.time_to_target or float("inf") for run in done if run.label.strategy == name]
+        print(f"  {name:<16}{statistics.median(times):8.4g} s  {format_setting(chosen.chosen)}", flush=True)
 
 
 if __name__ == "__main__":
@@ -73,4 +71,5 @@ if __name__ == "__main__":
     parser.add_argument("studies", nargs="*", default=["phones", "silos", "crowd"])
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:
-        list(pool.map(partial(measure, arguments.data_dir, arguments.runs), arguments.studies))
+        ways, studies = zip(*product(("search", "lists"), arguments.studies), strict=True)
+        list(pool.map(partial(measure, arguments.data_dir, arguments.runs), ways, studies))

@@ -101,7 +101,8 @@ class Study:
     def _repr_html_(self) -> str:
         """A notebook shows the report, in a frame that keeps its styles to itself."""
         page = html.escape((self.folder / PAGE_FILE).read_text(encoding="utf-8"))
-        return f'<iframe srcdoc="{page}" sandbox title="fedext report" style="width: 100%; height: 50rem; border: 0"></iframe>'
+        style = "width: 100%; height: 50rem; border: 0"
+        return f'<iframe srcdoc="{page}" sandbox title="fedext report" style="{style}"></iframe>'
 
     def _lines(self, of: Any) -> list[dict[str, Any]]:
         alone = self._rankings.get(Path())

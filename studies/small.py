@@ -53,7 +53,7 @@ def fashion_600(folder: Path | None = None) -> Pair:
 
 
 def even_or_odd(folder: Path | None = None) -> Pair:
-    """1,000 images, labelled by whether their class is odd. They are the test set too, so its loss is the training loss."""
+    """1,000 images, labelled by whether their class is odd. As the test set too, they give the training loss."""
     images, classes = (tensor[:1000] for tensor in fashion_mnist(folder).train.tensors)
     return (examples := TensorDataset((images - images.min()) / (images.max() - images.min()), classes % 2)), examples
 

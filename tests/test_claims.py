@@ -20,7 +20,9 @@ def specs(request):
 
 def test_every_strategy_tries_the_same_rates(specs):
     for spec in specs:
-        assert len({frozenset(one.training.get("lr") for one in candidates(spec, name)) for name in spec.strategies}) == 1
+        assert (
+            len({frozenset(one.training.get("lr") for one in candidates(spec, name)) for name in spec.strategies}) == 1
+        )
 
 
 def test_enough_seeds_are_reported_and_none_was_tuned_on(specs):

@@ -4,13 +4,13 @@ import gc
 import json
 import shlex
 from dataclasses import replace
-from fedext.experiment.setup import catalog
 from pathlib import Path
 
 from fedext.cli import output
 from fedext.cli.progress import Progress
 from fedext.core.errors import SettingError
 from fedext.experiment.options.spec import Spec
+from fedext.experiment.setup import catalog
 from fedext.experiment.study import runner
 from fedext.experiment.study.live import only_our_warnings
 from fedext.experiment.study.scores import SCORES_FILE
@@ -73,7 +73,10 @@ def _forecast(parts: list[float | None]) -> None:
 def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
     task = comparison.first.description
     output.console().print(", ".join(f"{name}: {value}" for name, value in task.items()), soft_wrap=True)
-    with Progress(comparison.first.spec.metric, comparison.first.spec.tune) as progress, only_our_warnings(progress.warn):
+    with (
+        Progress(comparison.first.spec.metric, comparison.first.spec.tune) as progress,
+        only_our_warnings(progress.warn),
+    ):
         runs = [read_history(folder) for folder in comparison.run(out, progress)]
     ranked = output.publish(runs, out)
     if comparison.is_tuned:
@@ -90,7 +93,9 @@ def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
 
 def _call_of(comparison: runner.Comparison, name: str) -> str:
     trial, chosen = comparison.first, comparison.chosen[name]
-    return catalog.as_python(chosen.kind, replace(trial.setting_for(chosen), max_seconds=trial.max_seconds), chosen.parameters)
+    return catalog.as_python(
+        chosen.kind, replace(trial.setting_for(chosen), max_seconds=trial.max_seconds), chosen.parameters
+    )
 
 
 def _advice(comparison: runner.Comparison, run: History) -> str:

@@ -73,7 +73,9 @@ def spec_from(
     given = {name: value for name in (*OPTIONS, "resume") if (value := getattr(arguments, name, None)) is not None}
     for option in (option for option in OPTIONS.values() if option.others and option.name in given):
         given |= several(option, given[option.name])
-    return spec_of(arguments.experiment, given, default_strategies, arguments.out, is_deployed, arguments.parser.error, **own)
+    return spec_of(
+        arguments.experiment, given, default_strategies, arguments.out, is_deployed, arguments.parser.error, **own
+    )
 
 
 def _refuse(message: str) -> NoReturn:
@@ -95,7 +97,9 @@ def spec_of(
         given = _over_file(path, given, refuse)
     if "app" in given:
         sets = (given, *given.get("conditions", {}).values())
-        named = [name for one in sets for name in (*one, *one.get("lists", ())) if name in OPTIONS and one.get(name, True)]
+        named = [
+            name for one in sets for name in (*one, *one.get("lists", ())) if name in OPTIONS and one.get(name, True)
+        ]
         for name in named:
             if not (name in ("app", "clients") if is_deployed else OPTIONS[name].with_app):
                 raise SettingError(f"--{OPTIONS[name].flag} does not apply to --app: the app's own settings do.")
@@ -114,7 +118,10 @@ def spec_of(
     if not (has_chosen and path):  # which may well pick one of a file's several
         used = [*spec.strategies, *(name for one in spec.conditions.values() for name in one.get("strategies", ()))]
         for name in (name for name in spec.parameters if not any(is_same(name, one) for one in used)):
-            print(f"fedext: {path or 'compare'} has [parameters.{name}], but not {name} in its strategy list.", file=sys.stderr)
+            print(
+                f"fedext: {path or 'compare'} has [parameters.{name}], but not {name} in its strategy list.",
+                file=sys.stderr,
+            )
     unused = [f"--{option.flag}" for option in spec.given() if not (option.deployed or option.name in own)]
     if is_deployed and (unused := unused + ["each --seed but the first"] * (len(spec.seeds) > 1)):
         print(f"fedext: real devices make no use of {', '.join(unused)}.", file=sys.stderr)

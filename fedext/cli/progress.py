@@ -55,7 +55,9 @@ class Progress:
             self._sweeps[name] = self._bars.add_task(f"tuning {name}", total=total, status="")
         self._bars.update(self._sweeps[name], completed=done, status=f"{done} of {total} {self._unit}")
         if not self._console.is_terminal and (done == total or not done % max(1, total // _PLAIN_LINES)):
-            self._console.print(f"{name:<16} tuning, {done} of {total} {self._unit}. Best so far: {best}", soft_wrap=True)
+            self._console.print(
+                f"{name:<16} tuning, {done} of {total} {self._unit}. Best so far: {best}", soft_wrap=True
+            )
 
     @contextmanager
     def watch(self, name: str, rounds: int | None, seconds: float | None) -> Iterator[EventCallback]:

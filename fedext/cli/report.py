@@ -23,7 +23,13 @@ def register(commands: Commands) -> None:
         "--out", type=Path, metavar="FOLDER", help="default: FOLDER; for several, a new one under ./runs"
     )
     parser.add_argument("--metric", metavar="NAME", help="the metric of --target (default: the runs' own)")
-    parser.add_argument("--target", type=float, action="append", metavar="LEVEL", help="compare the runs by their time to this level; of several, the last ranks")
+    parser.add_argument(
+        "--target",
+        type=float,
+        action="append",
+        metavar="LEVEL",
+        help="compare the runs by their time to this level; of several, the last ranks",
+    )
     parser.add_argument("--better", choices=("lower", "higher"), help="of the metric (default: as the runs have it)")
 
 

@@ -58,7 +58,7 @@ class Run:
         return self.concurrency - self.running
 
     def secret(self) -> int:
-        """Return a seed for noise. A simulation can repeat it. On real nodes nobody can, not from a checkpoint either."""
+        """Return a seed for noise. A simulation can repeat it. On real nodes nobody can, even from a checkpoint."""
         return (self.rng.getrandbits if self.is_repeatable else secrets.randbits)(128)
 
     def draw(self, count: int, excluding: Collection[int] = ()) -> list[int]:

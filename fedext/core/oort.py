@@ -8,8 +8,8 @@ rules of the authors' code. In round R, for a node whose last task, in round L, 
     if d > T:   score *= (T / d)^alpha
 
 cap is the 98th percentile of U, and low 0.999 times the least. T is a percentile of the durations, which rises when the
-utility collected stops changing. Our own choices: a round is a version; untried nodes are drawn uniformly, as the server
-knows nothing of them; and a single free place goes to one with the probability that is otherwise their share.
+utility collected stops changing. Our own choices: a round is a version; untried nodes are drawn uniformly, as the
+server knows nothing of them; and a single free place goes to one with the probability that is otherwise their share.
 """
 
 import math

@@ -1,14 +1,14 @@
 """Aggregators that a few bad nodes cannot steer.
 
-The median and the trimmed mean are those of Yin et al., ICML 2018 (arXiv 1803.01498). They are taken over buckets, as in
-Yang and Li, "BASGD", ICML 2021 (arXiv 2003.00937), since one fast node could fill a plain buffer:
+The median and the trimmed mean are those of Yin et al., ICML 2018 (arXiv 1803.01498). They are taken over buckets, as
+in Yang and Li, "BASGD", ICML 2021 (arXiv 2003.00937), since one fast node could fill a plain buffer:
 
     node i is in bucket i mod B, and a bucket is the mean of its updates
     g = in each coordinate, the mean of the buckets without the q largest and the q smallest
 
 So q bad nodes are outvoted, however many updates they send. Our own choices: example counts, which a node can invent,
-are ignored; deltas are ranked undiscounted, and the result gets the buckets' median staleness weight; and where a bucket
-stays empty, the nodes that were heard are dealt out in turn.
+are ignored; deltas are ranked undiscounted, and the result gets the buckets' median staleness weight; and where a
+bucket stays empty, the nodes that were heard are dealt out in turn.
 """
 
 import math

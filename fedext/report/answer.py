@@ -3,10 +3,10 @@
 import math
 
 from fedext.core.target import Target, is_accuracy
-from fedext.runs.verdict import FEWEST_SEEDS, Lead, seeds_changed_nothing, verdict
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, Standing, range_of
+from fedext.runs.verdict import FEWEST_SEEDS, Lead, seeds_changed_nothing, verdict
 
 _FEWEST_UPDATES = 2
 
@@ -87,7 +87,11 @@ def lead_in_words(lead: Lead, ranking: Ranking) -> tuple[str, str]:
     """Return its size, and its interval."""
     if ranking.first.label.target:
         size, low, high = f"{lead.size:.2f}x", f"{lead.low:.2f}", f"{lead.high:.2f}"
-    elif is_accuracy(ranking.first.metric) and abs(lead.size) <= 1 and (ranking.first.final(ranking.first.metric) or 0) <= 1:
+    elif (
+        is_accuracy(ranking.first.metric)
+        and abs(lead.size) <= 1
+        and (ranking.first.final(ranking.first.metric) or 0) <= 1
+    ):
         size, low, high = f"{100 * lead.size:.1f} points", f"{100 * lead.low:.1f}", f"{100 * lead.high:.1f}"
     else:
         size, low, high = (f"{value:.2g}" for value in (lead.size, lead.low, lead.high))

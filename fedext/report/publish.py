@@ -8,7 +8,7 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,11 @@ TABLE_FILE, LATEX_FILE, FIGURES_FOLDER = "report-table.csv", "report-table.tex",
 CURVES_FILE = "curves.csv"
 NEEDED_FILES = (PAGE_FILE, SUMMARY_FILE, TABLE_FILE, LATEX_FILE)
 _OTHER_FILES = (CLIENTS_FILE, CURVES_FILE)
-_LINES: dict[str, Callable[[Ranking], Iterable[dict[str, Any]]]] = {SUMMARY_FILE: summary.run_lines, TABLE_FILE: table.numbers, CURVES_FILE: summary.curve_lines}
+_LINES: dict[str, Callable[[Ranking], Iterable[dict[str, Any]]]] = {
+    SUMMARY_FILE: summary.run_lines,
+    TABLE_FILE: table.numbers,
+    CURVES_FILE: summary.curve_lines,
+}
 _LATEX_COLUMNS = 6  # conditions that fit a page side by side
 # How the files of a report without a record begin. The first release wrote none.
 _UNRECORDED = {

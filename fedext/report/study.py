@@ -29,7 +29,8 @@ def conditions_of(rankings: Mapping[Path, Ranking]) -> list[Condition]:
     """Return them in the order of the experiment."""
     options = {folder: ranking.first.label.condition or _options_in(folder) for folder, ranking in rankings.items()}
     headings = {
-        folder: ", ".join(_worded(key, value, len(own)) for key, value in own.items()) for folder, own in options.items()
+        folder: ", ".join(_worded(key, value, len(own)) for key, value in own.items())
+        for folder, own in options.items()
     }
     if len({METHOD, *headings.values()}) <= len(headings):
         headings = {folder: f"{folder.as_posix()}/" for folder in rankings}
@@ -37,7 +38,9 @@ def conditions_of(rankings: Mapping[Path, Ranking]) -> list[Condition]:
     return sorted(found, key=lambda one: one.ranking.first.label.place)
 
 
-def lines_of(conditions: Sequence[Condition], lines: Callable[[Ranking], Iterable[dict[str, Any]]]) -> list[dict[str, Any]]:
+def lines_of(
+    conditions: Sequence[Condition], lines: Callable[[Ranking], Iterable[dict[str, Any]]]
+) -> list[dict[str, Any]]:
     """Join the conditions' lines of a CSV file, each after a column for every option in which they differ."""
     columns = dict.fromkeys(key for one in conditions for key in one.options)
     return [{**columns, **one.options, **line} for one in conditions for line in lines(one.ranking)]

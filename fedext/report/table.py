@@ -8,10 +8,18 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedext.report import answer
-from fedext.runs.formats import format_bytes, format_count, format_metric, format_seconds, format_setting, format_joules, listed
-from fedext.runs.verdict import verdict
 from fedext.report.summary import level_column, metric_column
+from fedext.runs.formats import (
+    format_bytes,
+    format_count,
+    format_joules,
+    format_metric,
+    format_seconds,
+    format_setting,
+    listed,
+)
 from fedext.runs.ranking import Range, Ranking, Standing, range_of
+from fedext.runs.verdict import verdict
 
 MEAN = "Mean ± SD"
 _PERSONAL_ACCURACY = "personal-accuracy"

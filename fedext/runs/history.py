@@ -73,8 +73,8 @@ class Finished(NamedTuple):
 class History:
     """`scores` and `client_scores` hold the server's and the nodes' evaluations, and `spans` what each node did.
 
-    `train_scores` come from the training replies, where those are logged. `worst_scores` are the means of the worst tenth
-    of the nodes. `watts` has a node's power while it computes and while it transfers, if the fleet gave any.
+    `train_scores` come from the training replies, where those are logged. `worst_scores` are the means of the worst
+    tenth of the nodes. `watts` has a node's power while it computes and while it transfers, if the fleet gave any.
     `lost` counts a node's tasks that failed while it was online, and `failing` holds the error of a node whose
     latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
     updates in the model, and `versions_with` the versions that hold any of them. `devices` holds what a real node

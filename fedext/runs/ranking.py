@@ -105,7 +105,10 @@ def by_strategy(runs: Iterable[History]) -> list[Standing]:
     groups: dict[str, list[History]] = {}
     for run in runs:
         groups.setdefault(run.label.strategy, []).append(run)
-    return [Standing(name, sorted(own, key=lambda run: run.seed or 0), position) for position, (name, own) in enumerate(groups.items())]
+    return [
+        Standing(name, sorted(own, key=lambda run: run.seed or 0), position)
+        for position, (name, own) in enumerate(groups.items())
+    ]
 
 
 class Row(NamedTuple):

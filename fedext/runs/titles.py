@@ -7,7 +7,18 @@ from collections.abc import Iterable
 _TITLES = {
     name.lower(): name
     for name in (
-        *("FedAvg", "FedProx", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi", "FedADM", "AsyPFL", "FedAsync", "FedBuff"),
+        *(
+            "FedAvg",
+            "FedProx",
+            "FedAvgM",
+            "FedAdagrad",
+            "FedAdam",
+            "FedYogi",
+            "FedADM",
+            "AsyPFL",
+            "FedAsync",
+            "FedBuff",
+        ),
         *("TimelyFL", "FedCompass", "CA2FL", "FADAS", "SCAFFOLD", "FedNova", "Oort", "Median", "Over-selection"),
     )
 } | {

@@ -16,7 +16,7 @@ _CONFIDENCE = 0.95
 
 
 class Lead(NamedTuple):
-    """How many times as fast, or by how much better. It `is_bound` where the rival missed, and counts as just in time."""
+    """How many times as fast, or by how much better. It `is_bound` where the rival missed or diverged."""
 
     rival: Standing
     size: float

@@ -37,7 +37,7 @@ class Warden(Resumable):
     @property
     def epsilon(self) -> float | None:
         """Return what the busiest node has spent once the updates held are in a version."""
-        return self._privacy and self._privacy.epsilon_after(self._most)
+        return self._privacy.epsilon_after(self._most) if self._privacy else None
 
     def charge(self, node: int) -> None:
         """The strategy has taken the node's update."""

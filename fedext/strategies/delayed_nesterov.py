@@ -82,7 +82,9 @@ class DelayedNesterov(EventStrategy[DelayedNesterovState]):
         state.arrivals = 0 if state.arrivals + 1 >= n else state.arrivals + 1
         share = self.spread / n + (0 if state.arrivals else 1 - self.spread)
         others = {name: array for name, array in update.arrays.items() if not run.layout.is_weight(name)}
-        arrays = {name: x if name in run.layout.carried else mix(run.model[name], x, 1 / n) for name, x in others.items()}
+        arrays = {
+            name: x if name in run.layout.carried else mix(run.model[name], x, 1 / n) for name, x in others.items()
+        }
         for name, delta in update.delta().items():
             delta /= n
             state.pending[name] = state.pending.get(name, 0.0) + delta

@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any
 
 from fedext.core.errors import SettingError, cause_in
-from fedext.tasks.fingerprint import fingerprint
 
 _PROVIDED: dict[str, tuple[Any, int]] = {}
 

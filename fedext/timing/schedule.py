@@ -98,7 +98,9 @@ def simulate_timing(
     if strategy.promised_privacy:
         raise SettingError("Timing does not follow who may take part under privacy. Use a real simulation.")
     if isinstance(strategy, Scaffold) and not isinstance(model, ArrayRecord):
-        raise SettingError("Scaffold works out a correction for each task, so it needs the model, and not only its size.")
+        raise SettingError(
+            "Scaffold works out a correction for each task, so it needs the model, and not only its size."
+        )
     if not isinstance(fleet, Fleet):
         raise SettingError("fleet must be a Fleet, such as Fleet.phones(100).")
     if checks.optional_whole("num_rounds", num_rounds, 0) is None and max_seconds is None:

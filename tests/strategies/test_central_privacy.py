@@ -74,7 +74,9 @@ def test_one_node_moves_the_sum_by_at_most_the_norm_and_changes_no_schedule(stra
     def run(update):
         def train(call):
             a, b = update if call.node == 0 else (0.0, 0.0)
-            return call.reply({"a": np.array([a], float), "b": np.array([b], float)}, num_examples=1 + 10**6 * (not call.node))
+            return call.reply(
+                {"a": np.array([a], float), "b": np.array([b], float)}, num_examples=1 + 10**6 * (not call.node)
+            )
 
         return play(strategy(), [1, 2, 3], client(train), {"a": np.zeros(1), "b": np.zeros(1)}, num_rounds=1)
 
@@ -216,4 +218,4 @@ def test_and_such_a_run(strategy, options, words):
 
 def test_timing_alone_does_not_pretend_to_follow_it():
     with pytest.raises(SettingError, match="privacy"):
-        simulate_timing(plain(), record({"w": np.zeros(1)}), Fleet.equal(3), num_rounds=2)
+        simulate_timing(plain(), record({"w": np.zeros(1)}), Fleet.equal(3), num_rounds=2, train_config=ConfigRecord())

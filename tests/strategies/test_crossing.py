@@ -17,7 +17,21 @@ from fedext import Fleet, VirtualGrid, simulate
 from fedext.core.errors import SettingError
 from fedext.grids.local_ray import local_ray
 from fedext.store.folder import read_events
-from fedext.strategies import CA2FL, FADAS, DelayedNesterov, FedNova, Scaffold, AdaptiveFedProx, AsyPFL, FedADM, FedAsync, FedBuff, FedCompass, FedOpt, TimelyFL
+from fedext.strategies import (
+    CA2FL,
+    FADAS,
+    AdaptiveFedProx,
+    AsyPFL,
+    DelayedNesterov,
+    FedADM,
+    FedAsync,
+    FedBuff,
+    FedCompass,
+    FedNova,
+    FedOpt,
+    Scaffold,
+    TimelyFL,
+)
 from tests.fake_grid import ThreadGrid
 from tests.helpers import arrays_of, assert_lawful, client, record
 from tests.strategies.contenders import CONFIG, INSTRUCTIONS, REPORTS, STRATEGIES

@@ -20,7 +20,9 @@ NEVER = 1000
 
 def sending(deltas):
     """Each node sends the deltas of its list in turn."""
-    return client(lambda call: call.reply(call.w - deltas[call.node][call.task], local_steps=call.config["local-steps"]))
+    return client(
+        lambda call: call.reply(call.w - deltas[call.node][call.task], local_steps=call.config["local-steps"])
+    )
 
 
 def test_ca2fl_adds_the_mean_of_the_cache_to_what_has_changed():

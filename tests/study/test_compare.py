@@ -29,11 +29,13 @@ def test_it_writes_what_the_command_writes_and_its_tables_are_those_files(capsys
     options = ["--lr", "0.3", "--seed", "0", "--seed", "1", "--max-seconds", "60", "--evaluations", "5"]
     assert main(["compare", "e.toml", *options, "--out", "command"]) == 0
     capsys.readouterr()
-    study = compare("e.toml", lr=np.float64(0.3), seed=range(2), max_seconds=60, evaluations=5, out="python", quiet=True)
+    study = compare(
+        "e.toml", lr=np.float64(0.3), seed=range(2), max_seconds=60, evaluations=5, out="python", quiet=True
+    )
     assert (study.folder, capsys.readouterr()) == (Path("python"), ("", ""))
     for name, lines in (("summary", study.table), ("curves", study.curves), ("report-table", study.methods)):
         assert Path(f"python/{name}.csv").read_text() == Path(f"command/{name}.csv").read_text()
-        stored = pd.read_csv(f"python/{name}.csv", float_precision="round_trip")
+        stored = pd.read_csv(f"python/{name}.csv")
         assert stored.astype(object).where(stored.notna(), None).to_dict("records") == lines
     assert (study.table[0]["seed"], study.table[0]["time_to_target_s"]) == (0, None)
 
@@ -60,7 +62,12 @@ def test_a_strategy_object_runs_as_its_name_with_its_parameters_would(small):
 def test_objects_keep_arguments_that_no_file_could_hold_and_get_names(small):
     strategies = [FedBuff(1), FedBuff(2), FedMedian(), TimelyFL(server_optimizer=None)]
     study = compare(**small | {"strategy": strategies, "out": "a"})
-    assert [line["strategy"] for line in study.table] == ["fedbuff", "fedbuff (buffer_size = 2)", "FedMedian", "timelyfl"]
+    assert [line["strategy"] for line in study.table] == [
+        "fedbuff",
+        "fedbuff (buffer_size = 2)",
+        "FedMedian",
+        "timelyfl",
+    ]
     assert arguments_of("a/timelyfl-seed0")["server_optimizer"] is None
     frozen = {"Frozen": FedBuff(staleness_weight=lambda _: 0), "FedAsync": "fedasync"}
     study = compare(**small | {"strategy": frozen})

@@ -53,8 +53,14 @@ def test_a_function_of_ones_own_ranks_and_tunes_in_its_direction(small):
     (line,) = compare(**options, better="lower", out="o").table
     inputs, targets = datasets.digits(None).test.tensors
     outputs = load_run("o").model()(inputs).detach()
-    assert (line["chosen"], line["metric"], line["final_metric"]) == ("lr = 0.5", "mistakes", mistakes(outputs, targets))
-    assert (line["final_macro_f1"], line["final_auc"]) == pytest.approx((macro_f1(outputs, targets), auc(outputs, targets)))
+    assert (line["chosen"], line["metric"], line["final_metric"]) == (
+        "lr = 0.5",
+        "mistakes",
+        mistakes(outputs, targets),
+    )
+    assert (line["final_macro_f1"], line["final_auc"]) == pytest.approx(
+        (macro_f1(outputs, targets), auc(outputs, targets))
+    )
 
 
 @pytest.mark.parametrize(("metric", "worst"), [("accuracy", slice(2)), ("loss", slice(-2, None))])

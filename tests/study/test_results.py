@@ -123,7 +123,11 @@ class TestWithoutPages:
         (line,) = compare(**small | {"target": [0.3, 0.999, 0.7], "out": "o"}).table
         scores = [row for row in read_csv(Path("o/curves.csv")) if row["metric"] == "accuracy"]
         first = {level: next(float(s["seconds"]) for s in scores if float(s["value"]) >= level) for level in (0.3, 0.7)}
-        assert (line["time_to_0.3_s"], line["time_to_0.999_s"], line["time_to_target_s"]) == (first[0.3], None, first[0.7])
+        assert (line["time_to_0.3_s"], line["time_to_0.999_s"], line["time_to_target_s"]) == (
+            first[0.3],
+            None,
+            first[0.7],
+        )
         with pytest.raises(SettingError, match="Give the hardest one last"):
             compare(**small | {"target": [0.8, 0.7], "stop_at_target": True})
 

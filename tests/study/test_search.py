@@ -118,7 +118,7 @@ def test_a_strategy_of_ones_own_declares_its_ranges(small):
 
     assert compare(**small | {"strategy": Mine, "tune": 7}).table[0]["chosen"] == "alpha = 0.5"
     Mine.tuning_ranges = classmethod(lambda cls, concurrency: {"alfa": [0.1]})
-    with pytest.raises(SettingError, match="Mine.tuning_ranges names alfa, which is none of its parameters"):
+    with pytest.raises(SettingError, match=r"Mine\.tuning_ranges names alfa, which is none of its parameters"):
         compare(**small | {"strategy": Mine, "tune": 7})
 
 

@@ -197,7 +197,8 @@ class Spec:
     tune: int | None = _tuning(
         whole(2, 1000), "N", "[search](tuning.md) each strategy's ranges with this many runs", "only a file's lists")
     tuning_keys: tuple[str, ...] = _tuning(
-        str, "KEY", "a number in an app's config to search too, alone or as `KEY=LOW:HIGH`", default=(), flag="tune-key")
+        str, "KEY", "a number in an app's config to search too, alone or as `KEY=LOW:HIGH`",
+        default=(), flag="tune-key")
     ablations: tuple[str, ...] = _tuning(
         str, "NAME", "a setting whose list is [not tuned, but reported](studies.md#ablations) value by value",
         default=(), flag="ablate")
@@ -209,8 +210,8 @@ class Spec:
         whole(1), "N", "versions of the first strategy. Any others get the time that it took", in_digest=False)
     timeout: float | None = _length(positive, "S", "after which a task counts as failed", "none; on real devices, 3600")
     metric: str | None = _length(
-        str, "NAME", f"the [metric](metrics.md) to rank by: {_listed(names.METRICS)}, `module:function`, or any that an "
-        "app reports. After `personal-` or `worst-tenth-`, the clients measure it",
+        str, "NAME", f"the [metric](metrics.md) to rank by: {_listed(names.METRICS)}, `module:function`, or any that "
+        "an app reports. After `personal-` or `worst-tenth-`, the clients measure it",
         "the first that fits; for text, `perplexity` or `word-perplexity`")
     also_metrics: tuple[str, ...] = _length(
         str, "NAME", "a further metric to report", default=(), flag="also-metric", on_client=True)
@@ -258,7 +259,9 @@ class Spec:
     conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by name, the fields that each sets
     condition: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what tells it from the study's others
     place: int = field(default=0, compare=False)
-    objects: Mapping[str, tuple[Any, int]] = field(default_factory=dict, compare=False)  # given from Python, by their references
+    objects: Mapping[str, tuple[Any, int]] = field(
+        default_factory=dict, compare=False
+    )  # given from Python, by their references
 
     def given(self) -> dict[Option, Any]:
         """Return the options that do not have their defaults."""

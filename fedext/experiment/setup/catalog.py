@@ -128,7 +128,9 @@ def as_python(name: str, setting: Setting, parameters: Mapping[str, Any]) -> str
     kind, arguments, given = _resolved(name, setting, parameters)
     shared = {key: value for key, value in _sampling(kind, setting).items() if key in signature_of(kind) and value}
     kept = {key: shared[key] for key in ("budget", "concurrency", "fraction_train") if key in shared}
-    return call(kind.__name__, {**arguments, **given, **{key: value for key, value in kept.items() if key not in given}})
+    return call(
+        kind.__name__, {**arguments, **given, **{key: value for key, value in kept.items() if key not in given}}
+    )
 
 
 def _ranges_of(kind: type, concurrency: int) -> dict[str, Sequence[Any]]:

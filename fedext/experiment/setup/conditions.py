@@ -34,7 +34,7 @@ def _under(spec: Spec, name: str, fields: Mapping[str, Any]) -> Spec:
     lists = {key: values for key, values in spec.lists.items() if key not in {*taken, *unset}} | fields.get("lists", {})
     own = fields.get("parameters", {})
     parameters = {one: {**spec.parameters.get(one, {}), **own.get(one, {})} for one in {**spec.parameters, **own}}
-    settled = unset | dict(fields) | {"lists": lists, "parameters": parameters}
+    settled: dict[str, Any] = unset | dict(fields) | {"lists": lists, "parameters": parameters}
     return dataclasses.replace(spec, **settled, conditions={}, condition={NAMED: name})
 
 

@@ -48,7 +48,9 @@ class Objects:
                     values = [self._value(flag, name, one) for name, one in _named(flag, value)]
                     given = [without_mark(one) for one in values if is_given(one) and "metric" not in flag]
                     if len(set(given)) < len(given):
-                        raise SettingError(f'Two values of {key} would have one name. Give a dict: {{"name": ..., ...}}.')
+                        raise SettingError(
+                            f'Two values of {key} would have one name. Give a dict: {{"name": ..., ...}}.'
+                        )
                     document[key] = values[0] if len(values) == 1 else values
         return document | ({"parameters": tables} if tables else {})
 
@@ -76,7 +78,13 @@ class Objects:
                 names.append(one)
                 continue
             kind, arguments = (one, {}) if isinstance(one, str) else self._kind_and_arguments(one)
-            usual = kind if kind in STRATEGIES else kind.partition(":")[2] if isinstance(one, str) else _class_of(one).__name__
+            usual = (
+                kind
+                if kind in STRATEGIES
+                else kind.partition(":")[2]
+                if isinstance(one, str)
+                else _class_of(one).__name__
+            )
             if name is None:  # a second of one kind is told apart by its arguments
                 is_taken = usual in names or (isinstance(given, list | tuple) and usual in given)
                 name = f"{usual} ({format_setting(arguments)})" if is_taken else usual
@@ -111,7 +119,11 @@ class Objects:
         """In `parameters`, as in a file, a list is to be tuned and a dict is a table."""
         if isinstance(value, list | tuple | range | np.ndarray):
             return [self._setting(item) for item in value]
-        return {key: self._setting(one) for key, one in value.items()} if isinstance(value, dict) else self._argument(value)
+        return (
+            {key: self._setting(one) for key, one in value.items()}
+            if isinstance(value, dict)
+            else self._argument(value)
+        )
 
     def _reference(self, value: Any) -> str:
         """What a module holds is named by that, so that a file or a later program can use it too."""

@@ -2,8 +2,8 @@
 
 Each run is a race against the best so far, and is stopped once it is well behind on simulated time. However it ends,
 it has a lag: how many times as long as the best it took to get as far as it did. A first pass moves one setting at a
-time, and then Optuna's Gaussian process proposes where near the best the lag may be least. The last quarter of the runs repeat the
-leaders on fresh seeds.
+time, and then Optuna's Gaussian process proposes where near the best the lag may be least. The last quarter of the
+runs repeat the leaders on fresh seeds.
 
 Each proposal follows from the scores before it and a seed. So a search repeats, and resumes by replaying study.json.
 """
