@@ -9,7 +9,7 @@ from pathlib import Path
 from fedext.cli import output
 from fedext.cli.progress import Progress
 from fedext.core.errors import SettingError
-from fedext.experiment.options.spec import Spec
+from fedext.experiment.options.spec import OPTIONS, Spec
 from fedext.experiment.setup import catalog
 from fedext.experiment.study import runner
 from fedext.experiment.study.live import only_our_warnings
@@ -85,7 +85,9 @@ def _present(comparison: runner.Comparison, out: Path) -> ranking.Ranking:
         print(_advice(comparison, best))
     elif comparison.is_tuned and not (comparison.first.spec.app or ranked.obstacle or ranked.first.label.is_reference):
         name, file = ranked.first.label.strategy, shlex.quote(str(out / runner.BEST_FILE))
-        print(f"{ranked.first.title}, as tuned: {_call_of(comparison, name)}")
+        training = {OPTIONS[key].flag: value for key, value in comparison.chosen[name].training.items() if value}
+        clients = f", and for its clients {format_setting(training)}" if training else ""
+        print(f"{ranked.first.title}, as tuned: {_call_of(comparison, name)}{clients}")
         if not comparison.first.spec.objects:  # no file can hold those
             print(f"To deploy it: fedext deploy local {file} --strategy {shlex.quote(name)}")
     return ranked

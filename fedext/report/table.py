@@ -123,27 +123,27 @@ def mean_of(standing: Standing) -> str:
 
 def _measures(standing: Standing, ranking: Ranking) -> dict[str, list[float | None]]:
     """Return each run's value of all that the table can show, by its name in CSV files."""
-    runs, label, sends = standing.runs, ranking.first.label, not any(standing is one for one in ranking.references)
+    runs, label, is_ranked = standing.runs, ranking.first.label, not any(standing is one for one in ranking.references)
 
-    def of_sent(values: Iterable[float | None]) -> list[float | None]:
-        return list(values) if sends else []
+    def if_ranked(values: Iterable[float | None]) -> list[float | None]:
+        return list(values) if is_ranked else []
 
     measures: dict[str, list[float | None]] = {
         "time_to_target_s": standing.costs("seconds"),
-        "updates_to_target": of_sent(standing.costs("updates")),
-        "bytes_to_target": of_sent(standing.costs("bytes")),
+        "updates_to_target": if_ranked(standing.costs("updates")),
+        "bytes_to_target": if_ranked(standing.costs("bytes")),
         "final_metric": standing.finals(ranking.first.metric),
-        "personal_accuracy": [run.federated.get(_PERSONAL_ACCURACY) for run in runs],
-        "participation": of_sent(run.participation for run in runs),
-        "updates": of_sent(len(run.staleness) for run in runs),
-        "bytes": of_sent(run.bytes_down + run.bytes_up for run in runs),
+        "personal_accuracy": if_ranked(run.federated.get(_PERSONAL_ACCURACY) for run in runs),
+        "participation": if_ranked(run.participation for run in runs),
+        "updates": if_ranked(len(run.staleness) for run in runs),
+        "bytes": if_ranked(run.bytes_down + run.bytes_up for run in runs),
     }
     for level in label.other_levels:
         measures[level_column(level)] = [math.inf if (t := run.time_to(level)) is None else t for run in runs]
     measures |= {metric_column(name): [run.final(name) for run in runs] for name in label.also}
     if any(run.watts for run in ranking.runs):
-        measures["joules_to_target"] = of_sent(run.joules_to_target for run in runs)
-        measures["joules"] = of_sent(run.joules if run.watts else None for run in runs)
+        measures["joules_to_target"] = if_ranked(run.joules_to_target for run in runs)
+        measures["joules"] = if_ranked(run.joules if run.watts else None for run in runs)
     if any(run.epsilon is not None for run in ranking.runs):
         measures["epsilon"] = [run.epsilon for run in runs]
     return measures

@@ -103,10 +103,16 @@ def test_the_answer_ends_with_a_call_and_a_file_that_give_the_same_run(capsys):
     assert main(["run", "--strategy", "fedavgm", *options.split(), "--tune", "4", "--out", "o"]) == 0
     *_, call, deploy = capsys.readouterr().out.splitlines()
     assert deploy == "To deploy it: fedext deploy local o/best.toml --strategy fedavgm"
-    strategy = eval(call.removeprefix("FedAvgM, as tuned: "), vars(strategies))
-    assert f"server_optimizer.beta = {strategy.server_optimizer.beta}" in read_csv(Path("o/summary.csv"))[0]["chosen"]
+    call, clients = call.removeprefix("FedAvgM, as tuned: ").split(", and for its clients ")
+    chosen = f"{clients}, server_optimizer.beta = {eval(call, vars(strategies)).server_optimizer.beta}"
+    assert sorted(chosen.split(", ")) == sorted(read_csv(Path("o/summary.csv"))[0]["chosen"].split(", "))
     assert main(["run", "o/best.toml", "--out", "again"]) == 0
     assert Path("again/fedavgm-seed0/model.npz").read_bytes() == Path("o/fedavgm-seed0/model.npz").read_bytes()
+
+
+def test_no_runs_switch_a_files_search_off(small):
+    Path("study.toml").write_text("tune = 8")
+    assert compare("study.toml", **small, strategy="fedbuff", tune=0, out="o").table[0]["chosen"] is None
 
 
 def test_a_strategy_of_ones_own_declares_its_ranges(small):

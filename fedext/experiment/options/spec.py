@@ -195,7 +195,7 @@ class Spec:
         lists="condition", with_app=True)
 
     tune: int | None = _tuning(
-        whole(2, 1000), "N", "[search](tuning.md) each strategy's ranges with this many runs", "only a file's lists")
+        whole(0, 1000), "N", "[search](tuning.md) each strategy's ranges with this many runs", "0: only a file's lists")
     tuning_keys: tuple[str, ...] = _tuning(
         str, "KEY", "a number in an app's config to search too, alone or as `KEY=LOW:HIGH`",
         default=(), flag="tune-key")
