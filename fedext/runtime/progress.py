@@ -18,7 +18,7 @@ from fedext.runtime.collapse import CollapseWatch
 from fedext.runtime.commentary import Commentary
 from fedext.runtime.recorder import Recorder
 from fedext.runtime.result import TimedResult
-from fedext.runtime.settings import RunSettings
+from fedext.runtime.settings import RunSettings, SharedSettings
 from fedext.wire import records
 from fedext.wire.flower import log
 
@@ -94,9 +94,8 @@ class Progress(Resumable):
 
     def __init__(self, strategy: object, grid: ClockedGrid, settings: RunSettings) -> None:
         self.result = TimedResult(arrays=settings.initial_arrays, times={0: 0.0})
-        self.result.epsilon = (
-            0.0 if getattr(strategy, "promised_privacy", None) and isinstance(strategy, Machine) else None
-        )
+        if isinstance(strategy, SharedSettings) and strategy.promised_privacy:
+            self.result.epsilon = 0.0
         self.version = 0
         self.contributors: set[int] = set()
         self._strategy, self._grid, self._settings, self._origin = strategy, grid, settings, grid.now

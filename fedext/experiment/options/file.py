@@ -141,10 +141,8 @@ def _found(option: Option, value: Any, folder: Path, data_dir: Path | None) -> A
 
 
 def _is_path(option: Option, value: Any) -> bool:
-    is_file = (option.name == "fleet" and value not in FLEETS and not is_given(value)) or (
-        option.name == "dataset" and is_table(value)
-    )
-    return is_file or isinstance(value, Path)
+    is_fleet = option.name == "fleet" and value not in FLEETS and not is_given(value)
+    return is_fleet or (option.name == "dataset" and is_table(value)) or isinstance(value, Path)
 
 
 def _parameters(tables: object, own_names: Collection[str]) -> dict[str, Mapping[str, Any]]:

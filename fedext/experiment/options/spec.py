@@ -259,9 +259,7 @@ class Spec:
     conditions: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by name, the fields that each sets
     condition: Mapping[str, Any] = field(default_factory=dict, compare=False)  # what tells it from the study's others
     place: int = field(default=0, compare=False)
-    objects: Mapping[str, tuple[Any, int]] = field(
-        default_factory=dict, compare=False
-    )  # given from Python, by their references
+    objects: Mapping[str, tuple[Any, int]] = field(default_factory=dict, compare=False)  # from Python, by reference
 
     def given(self) -> dict[Option, Any]:
         """Return the options that do not have their defaults."""
