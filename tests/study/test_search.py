@@ -112,7 +112,7 @@ def test_the_answer_ends_with_a_call_and_a_file_that_give_the_same_run(capsys):
 
 def test_no_runs_switch_a_files_search_off(small):
     Path("study.toml").write_text("tune = 8")
-    assert compare("study.toml", **small, strategy="fedbuff", tune=0, out="o").table[0]["chosen"] is None
+    assert compare("study.toml", **small, tune=0, out="o").table[0]["chosen"] is None
 
 
 def test_a_strategy_of_ones_own_declares_its_ranges(small):
