@@ -108,6 +108,10 @@ def publish_study(rankings: Mapping[Path, Ranking], out: Path) -> None:
     conditions = study.conditions_of(rankings)
     with private_font_cache():
         kept = files.publish_study(conditions, out)
+    print_study(conditions, kept, out)
+
+
+def print_study(conditions: Sequence[study.Condition], kept: Sequence[str], out: Path) -> None:
     at_once = max(1, (console().width - _METHOD_WIDTH) // _CONDITION_WIDTH)
     for start in range(0, len(conditions), at_once):
         _print_cells([line for block in study.blocks(conditions[start : start + at_once]) for line in block])

@@ -36,6 +36,7 @@ def register(commands: Commands) -> None:
 def report(arguments: argparse.Namespace) -> None:
     from fedext.cli import output
     from fedext.report import publish
+    from fedext.report.study import conditions_of
     from fedext.runs.finding import find_comparisons
 
     if arguments.metric and arguments.target is None:
@@ -61,11 +62,13 @@ def report(arguments: argparse.Namespace) -> None:
     for condition in by_condition:
         publish.refuse_foreign(out / condition)
     with output.private_font_cache():
-        reports = {out / condition: publish.publish(runs, out / condition) for condition, runs in by_condition.items()}
-    for folder, (ranking, kept) in reports.items():
-        output.console().print(f"\n{printable(str(folder.relative_to(out)))}", style="bold")
-        output.print_report(ranking, kept, folder)
-    output.publish_study({folder.relative_to(out): ranking for folder, (ranking, _) in reports.items()}, out)
+        reports = {condition: publish.publish(runs, out / condition) for condition, runs in by_condition.items()}
+        columns = conditions_of({condition: ranking for condition, (ranking, _) in reports.items()})
+        kept_of_study = publish.publish_study(columns, out)
+    for condition, (ranking, kept) in reports.items():
+        output.console().print(f"\n{printable(str(condition))}", style="bold")
+        output.print_report(ranking, kept, out / condition)
+    output.print_study(columns, kept_of_study, out)
 
 
 def _read(folders: Sequence[Path], arguments: argparse.Namespace) -> list["History"]:

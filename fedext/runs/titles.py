@@ -7,19 +7,9 @@ from collections.abc import Iterable
 _TITLES = {
     name.lower(): name
     for name in (
-        *(
-            "FedAvg",
-            "FedProx",
-            "FedAvgM",
-            "FedAdagrad",
-            "FedAdam",
-            "FedYogi",
-            "FedADM",
-            "AsyPFL",
-            "FedAsync",
-            "FedBuff",
-        ),
-        *("TimelyFL", "FedCompass", "CA2FL", "FADAS", "SCAFFOLD", "FedNova", "Oort", "Median", "Over-selection"),
+        *("FedAvg", "FedProx", "FedAvgM", "FedAdagrad", "FedAdam", "FedYogi", "FedADM", "AsyPFL", "FedAsync"),
+        *("FedBuff", "TimelyFL", "FedCompass", "CA2FL", "FADAS", "SCAFFOLD", "FedNova", "Oort", "Median"),
+        "Over-selection",
     )
 } | {
     "compass": "FedCompass",

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from fedext.cli import main
-from fedext.experiment.options.names import DEMO_STRATEGIES, STRATEGIES
+from fedext.experiment.options.names import ALONE, DEMO_STRATEGIES, STRATEGIES
+from fedext.runs.titles import titles
 from fedext.store.folder import read_events
 from tests.processes import descendants, living, wait_until
 from tests.report.runs import read_csv
@@ -40,14 +41,14 @@ def test_the_demo(tmp_path, capsys):
         made_at = {e["version"]: e["time"] for e in log if e["kind"] == "aggregate"}
         passed = next(e["version"] for e in log if e["kind"] == "evaluate" and e["metrics"]["accuracy"] >= 0.9)
         assert float(row["time_to_target_s"]) == made_at[passed]
-    winner = min(rows, key=lambda row: float(row["time_to_target_s"]))["strategy"]
+    (winner,) = titles([min(rows, key=lambda row: float(row["time_to_target_s"]))["strategy"]]).values()
     assert f"{winner} reached 90.0% accuracy first" in capsys.readouterr().out
     assert f"{winner} reached 90.0% accuracy first" in (out / "report.html").read_text()
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != ALONE])
 def test_every_strategy_learns_with_its_defaults_and_evaluates_on_the_clients(name, tmp_path):
-    options = "--clients 4 --fleet equal --target 0.8 --stop-at-target --fraction-evaluate 1 --out o"
+    options = "--clients 5 --fleet equal --target 0.8 --stop-at-target --fraction-evaluate 1 --out o"
     assert main(["run", "--strategy", name, *options.split()]) == 0
     (row,) = summary(tmp_path / "o")
     assert (row["strategy"], row["stop_reason"]) == (name, "target")

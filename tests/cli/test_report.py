@@ -68,11 +68,14 @@ def test_a_study_gets_a_page_for_each_condition_and_one_that_lists_them(study, t
     out = tmp_path / "elsewhere" if elsewhere else study
     assert main(["report", str(study), "--out", str(out)]) == 0
     index = Page(out / "report.html")
-    assert index.links[1:] == ["clients%3D2/report.html", "clients%3D10/report.html"]
+    assert [link for link in index.links[1:] if link[0] != "#"] == [
+        "clients%3D2/report.html",
+        "clients%3D10/report.html",
+    ]
     for condition, seconds in (("clients=2", 3), ("clients=10", 6)):
         (line,) = read_csv(out / condition / "summary.csv")
         assert float(line["time_to_target_s"]) == seconds
-        assert f"{condition} fedbuff reached 30.0% accuracy after {seconds} s" in index.words
+        assert f"{condition} FedBuff reached 30.0% accuracy after {seconds} s" in index.words
     assert len(list(tmp_path.rglob("report.html"))) == 3
 
 
@@ -88,10 +91,10 @@ def test_a_study_is_not_mixed_with_other_runs(study, tmp_path, capsys):
     [
         ({"metric": "score"}, "", 0, "The runs are not ranked. The name score does not tell"),
         ({"metric": "score"}, "--target 7", 2, "Add --better lower or --better higher."),
-        ({}, "--better lower", 0, "fedbuff ended with the lowest score, 5,"),
-        ({"better": "lower"}, "--target 17", 0, "fedbuff reached 17 score first, after 3 s"),
-        ({"target": Target("score", at_most=0)}, "--target 17", 0, "fedbuff reached 17 score first, after 3 s"),
-        ({"target": Target("score", at_least=17)}, "--better lower", 0, "fedbuff reached 17 score first, after 3 s"),
+        ({}, "--better lower", 0, "FedBuff ended with the lowest score, 5,"),
+        ({"better": "lower"}, "--target 17", 0, "FedBuff reached 17 score first, after 3 s"),
+        ({"target": Target("score", at_most=0)}, "--target 17", 0, "FedBuff reached 17 score first, after 3 s"),
+        ({"target": Target("score", at_least=17)}, "--better lower", 0, "FedBuff reached 17 score first, after 3 s"),
     ],
 )
 def test_a_direction_is_stated_or_asked_for(tmp_path, capsys, monkeypatch, labelled, options, code, text):

@@ -78,13 +78,13 @@ def compare(tmp_path):
 
 @pytest.fixture
 def runs_made(monkeypatch):
-    made, run = [], Trial.run
+    made, simulate = [], Trial.simulate
 
-    def counted(trial, candidate, *arguments):
+    def counted(trial, launch, candidate):
         made.append((candidate.name, trial.seed))
-        return run(trial, candidate, *arguments)
+        return simulate(trial, launch, candidate)
 
-    monkeypatch.setattr(Trial, "run", counted)
+    monkeypatch.setattr(Trial, "simulate", counted)
     return made
 
 
@@ -139,20 +139,20 @@ def test_without_a_target_the_final_value_chooses_and_a_diverging_setting_loses(
 @pytest.mark.broad
 def test_an_interrupted_study_goes_on_to_the_same_result(compare, tmp_path, monkeypatch, runs_made, stop_after):
     assert compare(STUDY, out="unbroken") == 0
-    total, run = len(runs_made), Trial.run
+    total, launch = len(runs_made), Trial.launch
     allowed = total - 2 if stop_after == "tuning" else stop_after
     runs_made.clear()
 
-    def interrupting(trial, candidate, rounds, seconds, out, on_event):
+    def interrupting(trial, candidate, rounds, seconds, out, resume, on_event):
         def watch(event):
             on_event(event)
             if len(runs_made) > allowed and event["kind"] == "aggregate":
                 raise KeyboardInterrupt
 
-        return run(trial, candidate, rounds, seconds, out, watch)
+        return launch(trial, candidate, rounds, seconds, out, resume, watch)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trial, "run", interrupting)
+        patch.setattr(Trial, "launch", interrupting)
         assert compare(STUDY) == 130
     assert compare(STUDY) == 2, "the folder is taken"
     runs_made.clear()

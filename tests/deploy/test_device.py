@@ -14,7 +14,7 @@ from fedext.deploy import client_app
 from fedext.deploy.brief import Brief
 from fedext.deploy.node.data import load_node_data
 from fedext.deploy.server_app import Deployment
-from fedext.experiment.options.names import STRATEGIES
+from fedext.experiment.options.names import STRATEGIES, YARDSTICKS
 from fedext.experiment.options.spec import Spec
 from fedext.runs.reading import read_history
 from fedext.strategies import FedAsync, FedBuff
@@ -29,20 +29,29 @@ BRIEF = Brief("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 X, Y = np.zeros((5, 8, 8)), np.arange(5)
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name not in YARDSTICKS])
 def test_every_name_of_the_command_line_deploys_and_resumes(name, tmp_path):
+    count = 5 if name in ("median", "trimmed-mean") else 2  # each bucket needs a node
+
     def run(rounds):
-        grid = ThreadGrid(client_app.app, [100, 201])
+        grid = ThreadGrid(client_app.app, [100 + 101 * index for index in range(count)])
         for node in grid.nodes:
             config = {"partition-id": node % 100, "data": "partition", "state-dir": str(tmp_path / "state")}
             grid.contexts[node] = Context(1, node, config, RecordDict(), {})
-        Deployment(Spec(strategies=(name,), clients=2, partition="iid", lr=0.2, rounds=rounds)).start(grid, tmp_path)
+        spec = Spec(strategies=(name,), clients=count, partition="iid", lr=0.2, rounds=rounds, timeout=60)
+        Deployment(spec).start(grid, tmp_path)
         return read_history(tmp_path)
 
     assert run(1).versions == 1
     history = run(4)
     assert (history.versions, history.failures, history.label.strategy) == (4, 0, name)
     assert history.final("loss") < history.curves["loss"][0][1]
+
+
+@pytest.mark.parametrize("name", YARDSTICKS)
+def test_a_reference_row_is_not_deployed(name):
+    with pytest.raises(SettingError, match="a reference for a simulated comparison"):
+        Deployment(Spec(strategies=(name,)))
 
 
 def test_a_device_keeps_its_data_and_its_model_until_the_file_changes(tmp_path, monkeypatch):

@@ -179,8 +179,8 @@ def test_seeds_share_the_target_that_fedavg_meets_with_each_also_one_that_is_add
         assert {run.label.target.at_most for run in runs.values()} == {max(finals)}
         said = capsys.readouterr().out
         assert "not ranked" not in said
-        winner = re.search(r"^(\w+) reached", said, re.MULTILINE)[1]
-        assert f"use {winner}(" in said.lower()
+        winner = re.search(r"(\w+) reached", said)[1]
+        assert f"use {winner}(" in said
 
 
 @pytest.mark.usefixtures("no_page")

@@ -21,11 +21,12 @@ def test_the_table_and_the_headline(tmp_path):
     # Up to the third version, FedBuff has sent 2 + 2 models and got 3 back, and FedAvg 6 and 6.
     # Each of FedBuff's versions holds one of the two devices.
     assert texts(ranking) == [
-        ["fedbuff", "3 s", "4.00x", "1.5", "3", f"{7 * 8} B", "50%"],
-        ["fedavg", "12 s", "1.00x", "30.0%", "6", f"{12 * 8} B", "100%"],
+        ["FedBuff", "3 s", "4.00x", "1.5", "3", f"{7 * 8} B", "50%"],
+        ["FedAvg", "12 s", "1.00x", "30.0%", "6", f"{12 * 8} B", "100%"],
     ]
     assert answer.headline(ranking) == (
-        "fedbuff reached 30.0% accuracy first, after 3 s of simulated time: 4.0 times as fast as FedAvg."
+        "With this seed, FedBuff reached 30.0% accuracy first, after 3 s of simulated time: "
+        "4.0 times as fast as FedAvg."
     )
     assert "may be luck" in answer.caveat(ranking)
 
@@ -41,7 +42,7 @@ def test_a_missed_target_gives_only_a_bound_on_the_speed_up(tmp_path):
 def test_if_all_miss_the_nearest_is_named_and_the_totals_shown(tmp_path):
     runs = pair(tmp_path, level=2)
     assert answer.headline(ranked(runs)) == "The target of 2 accuracy was missed."
-    assert answer.caveat(ranked(runs)).startswith("fedbuff ended nearest, at 1.5.")
+    assert answer.caveat(ranked(runs)).startswith("FedBuff ended nearest, at 1.5.")
     # FedAvg: three rounds, and a fourth sent. FedBuff: 12 + 3 updates, and 2 tasks out.
     assert texts(ranked(runs), "Updates", "Bytes moved") == [["15", f"{(17 + 15) * 8} B"], ["6", f"{(8 + 6) * 8} B"]]
     assert answer.advisable(ranked(runs)) is None
@@ -50,13 +51,14 @@ def test_if_all_miss_the_nearest_is_named_and_the_totals_shown(tmp_path):
 @pytest.mark.parametrize(
     ("others", "caveat"),
     [
-        ([3, 4, 3.5], "The worst of its 3 runs beat every run of every other strategy."),
-        ([1.5, 4, 3.5], "The range of quick overlaps that of fedavg, so these runs do not settle which is best."),
+        # The ratios are 4, 4 and 3.5. Their logarithms have the mean 1.3418, and 4.303 standard errors are 0.1915.
+        ([4, 2, 3.5], "It beats every other strategy seed by seed, and FedAvg by 3.83x (95%: 3.16 to 4.63)."),
+        ([0.75, 4, 3.5], "These seeds do not tell quick from FedAvg."),
     ],
 )
-def test_seeds_give_a_median_and_a_range_that_may_overlap(tmp_path, others, caveat):
-    ranking = ranked(repeats(tmp_path, "fedavg", others) + repeats(tmp_path, "quick", [2, 0.5, 1]))
-    assert table.cells(ranking)[0]["Time to target"] == ("3 s", ("1.5", "6 s"))
+def test_seeds_give_a_median_and_a_range_and_may_not_settle_the_order(tmp_path, others, caveat):
+    ranking = ranked(repeats(tmp_path, "fedavg", others) + repeats(tmp_path, "quick", [1, 0.5, 1]))
+    assert table.cells(ranking)[0]["Time to target"][:2] == ("3 s", ("1.5", "3 s"))
     assert answer.headline(ranking).endswith("3 s of simulated time: 3.5 times as fast as FedAvg (median of the runs).")
     assert answer.caveat(ranking) == caveat
 
@@ -64,12 +66,14 @@ def test_seeds_give_a_median_and_a_range_that_may_overlap(tmp_path, others, cave
 def test_a_miss_counts_against_the_median_and_is_owned_up_to(tmp_path):
     # At 5 s for a version, the 12 s are too few. Without its misses, "lucky" would win.
     ranking = ranked(repeats(tmp_path, "lucky", [0.5, 5, 5]) + repeats(tmp_path, "steady", [2, 3, 5]))
-    assert [line["Time to target"] for line in table.cells(ranking)] == [
+    assert [line["Time to target"][:2] for line in table.cells(ranking)] == [
         ("9 s", ("6 s", "missed")),
         ("missed", ("1.5 s", "missed")),
     ]
     assert texts(ranking, "Strategy", "Reached") == [["steady", "2 of 3"], ["lucky", "1 of 3"]]
-    assert answer.caveat(ranking).startswith("steady missed the target in 1 of 3 runs. The range of steady overlaps")
+    assert (
+        answer.caveat(ranking) == "steady missed the target in 1 of 3 runs. These seeds do not tell steady from lucky."
+    )
     line = table.numbers(ranking)[0]
     assert [line[f"time_to_target_s_{part}"] for part in ("median", "min", "max")] == [9, 6, None]
 
@@ -77,8 +81,8 @@ def test_a_miss_counts_against_the_median_and_is_owned_up_to(tmp_path):
 @pytest.mark.parametrize(
     ("metric", "headline"),
     [
-        ("f1", "fedbuff ended with the highest f1, 15, against 3 for FedAvg."),
-        ("perplexity", "fedavg ended with the lowest perplexity, 3."),
+        ("f1", "With this seed, FedBuff ended with the highest f1, 15, against 3 for FedAvg."),
+        ("perplexity", "With this seed, FedAvg ended with the lowest perplexity, 3."),
     ],
 )
 def test_without_a_target_the_final_metric_ranks(tmp_path, metric, headline):
@@ -88,7 +92,7 @@ def test_without_a_target_the_final_metric_ranks(tmp_path, metric, headline):
 
 def test_a_diverged_run_comes_last(tmp_path):
     runs = pair(tmp_path, None, labelled={"metric": "loss"}, score=lambda v: {"loss": 9 - v if v < 5 else math.nan})
-    assert texts(ranked(runs), "Strategy", "Final loss") == [["fedavg", "6"], ["fedbuff", "diverged"]]
+    assert texts(ranked(runs), "Strategy", "Final loss") == [["FedAvg", "6"], ["FedBuff", "diverged"]]
 
 
 def test_fedavg_is_known_under_an_alias(tmp_path):
@@ -98,14 +102,16 @@ def test_fedavg_is_known_under_an_alias(tmp_path):
 
 def test_other_settings_are_no_repeats(tmp_path):
     runs = [make_run(tmp_path / f"k{size}", FedBuff(size), "fedbuff") for size in (1, 3)]
-    assert answer.headline(ranked(runs)).startswith("fedbuff (k1) reached 30.0% accuracy first, after 3 s")
+    assert answer.headline(ranked(runs)).startswith(
+        "With this seed, FedBuff (k1) reached 30.0% accuracy first, after 3 s"
+    )
 
 
 @pytest.mark.parametrize("difference", [{"level": 0.1}, {"speeds": (2, 2)}, {"labelled": {"task": {"dataset": "x"}}}])
 def test_runs_on_other_tasks_are_neither_ranked_nor_averaged(tmp_path, difference):
     runs = [make_run(tmp_path / "a", FedBuff(), "fedavg"), make_run(tmp_path / "b", FedBuff(), "fedavg", **difference)]
     assert "differ in task, fleet or target" in answer.headline(ranked(runs))
-    assert texts(ranked(runs), "Strategy") == [["fedavg (a)"], ["fedavg (b)"]]
+    assert texts(ranked(runs), "Strategy") == [["FedAvg (a)"], ["FedAvg (b)"]]
 
 
 def test_runs_with_other_seeds_or_unmeasured_or_unfinished_are_not_ranked(tmp_path):
@@ -115,7 +121,7 @@ def test_runs_with_other_seeds_or_unmeasured_or_unfinished_are_not_ranked(tmp_pa
     assert "Speed-up over FedAvg" not in table.cells(ranked(runs))[0]
     other.settings["seed"] = baseline.seed
     other.scores.clear()
-    assert answer.headline(ranked(runs)) == "fedbuff did not measure accuracy, so the runs are not ranked."
+    assert answer.headline(ranked(runs)) == "FedBuff did not measure accuracy, so the runs are not ranked."
     other.stop_reason = "interrupted"
     assert "Not every run has finished" in answer.headline(ranked(runs))
     assert texts(ranked(runs), "Time to target", "State")[1] == ["not yet", "interrupted"]
@@ -132,7 +138,7 @@ def test_a_lead_that_falls_between_two_evaluations_is_in_doubt(tmp_path, seconds
     # "often" is seen to meet the target with its third version, at 3.6 s. Scored at every second version, "seldom" is
     # seen to with its fourth, and might have with its third: at 3 s, or at 3.75 s. Scored only at the end, at any time.
     runs = repeats(tmp_path, "often", [1.2]) + repeats(tmp_path, "seldom", [seconds], evaluate_every=every)
-    assert answer.headline(ranked(runs)).startswith("often reached 30.0% accuracy first, after 3.6 s")
+    assert answer.headline(ranked(runs)).startswith("With this seed, often reached 30.0% accuracy first, after 3.6 s")
     doubt = "seldom may have met the target sooner than often, between two evaluations. Evaluate more often."
     assert answer.caveat(ranked(runs)).endswith(doubt) == is_in_doubt
 
@@ -164,8 +170,8 @@ def test_a_target_takes_a_stated_direction_and_asks_for_an_unknown_one():
 @pytest.mark.parametrize(
     ("better", "headline"),
     [
-        ("lower", "fedavg ended with the lowest score, 3."),
-        ("higher", "fedbuff ended with the highest score, 15, against 3 for FedAvg."),
+        ("lower", "FedAvg ended with the lowest score, 3."),
+        ("higher", "FedBuff ended with the highest score, 15, against 3 for FedAvg."),
         (None, "Add --better lower or --better higher."),
     ],
 )

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 
 from fedext import Target
 from fedext.cli.output import publish
-from fedext.report import table
+from fedext.report import latex, table
 from fedext.runs.reading import read_history
 from fedext.strategies import AdaptiveFedProx, FedBuff
 from tests.helpers import client, play
@@ -77,7 +77,9 @@ def test_each_figure_is_a_pdf_and_a_png_one_column_wide(awkward):
 
 @pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs pdflatex and pdftotext")
 def test_latex_sets_the_table_and_a_figure_with_the_names_intact(awkward, tmp_path):
-    (tmp_path / "seeds.tex").write_text(table.latex(ranked(repeats(tmp_path, "fedavg", [1, 2, 5]))))
+    (tmp_path / "seeds.tex").write_text(
+        latex.tabular([table.cells(ranked(repeats(tmp_path, "fedavg", [1, 2, 5])))], [])
+    )
     shutil.copy(awkward / "report-table.tex", tmp_path)
     shutil.copy(awkward / "report-figures" / "timeline-q.pdf", tmp_path)
     (tmp_path / "paper.tex").write_text(
@@ -91,7 +93,7 @@ def test_latex_sets_the_table_and_a_figure_with_the_names_intact(awkward, tmp_pa
 
 
 def test_latex_escapes():
-    assert table.escape("a_b & 5% \\input{x}\n$") == r"a\_b \& 5\% \textbackslash{}input\{x\} \$"
+    assert latex.escape("a_b & 5% \\input{x}\n$") == r"a\_b \& 5\% \textbackslash{}input\{x\} \$"
 
 
 def test_the_summary_has_the_costs_of_the_target_and_a_new_report_leaves_no_old_figure(tmp_path):

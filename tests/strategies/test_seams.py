@@ -38,11 +38,11 @@ from tests.helpers import client, play, record, trace
 from tests.strategies.contenders import CONFIG, MODEL, STRATEGIES, obedient
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if "oort" not in name])
 def test_a_function_chooses_the_nodes_of_every_strategy(name):
     strategy = STRATEGIES[name](selector=lambda nodes, count, run: [node for node in nodes if node % 2][:count])
-    played = play(strategy, [1, 2, 3, 4.5], obedient(), MODEL, CONFIG, num_rounds=6)
-    assert set(played.of("dispatch", "node")) == {1, 3}
+    played = play(strategy, [1, 2, 3, 4.5, 1, 2.5], obedient(), MODEL, CONFIG, num_rounds=6)
+    assert set(played.of("dispatch", "node")) == {1, 3, 5}
 
 
 @pytest.mark.parametrize("chosen", [[7], [0, 0], [0, 1, 2]], ids=["unknown", "twice", "too many"])

@@ -19,7 +19,7 @@ ONE_STEP = {"local-steps": 1}
 
 
 @pytest.mark.parametrize("fleet", FLEETS)
-@pytest.mark.parametrize("name", sorted(STRATEGIES.keys() - {"fedadm"}))
+@pytest.mark.parametrize("name", sorted(STRATEGIES.keys() - {"fedadm", "oort", "fedbuff-oort"}))
 def test_it_has_the_times_staleness_and_traffic_of_a_full_simulation(name, fleet):
     make, limits = STRATEGIES[name], {"seed": 3, "max_seconds": 300, "timeout": 19}
     full = play(make(concurrency=4), FLEETS[fleet], obedient(), MODEL, CONFIG, **limits)

@@ -33,6 +33,7 @@ from fedext.tasks.text_table import read_text_table
 from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
+_ON_THE_SERVER = ("auc", WORD_PERPLEXITY)
 _CLIENTS, _FEW_TESTS = 10, 100
 COLUMNS = ("label", "client_column", "ignored_columns", "missing_values", "text_column")
 # A task and an evaluation take the host a thousand times as long as with a small model, so there are fewer.
@@ -115,12 +116,11 @@ def completed(spec: Spec, data: Data) -> Spec:
         prefix, name, function = metric_parts(one)
         if is_reference(one.removeprefix(prefix)):
             _check_function(name, str(function), offered)
-        elif prefix and name in ("auc", WORD_PERPLEXITY):
+        elif prefix and name in _ON_THE_SERVER:
             raise SettingError(f"{name} is measured on the server's test set, so there is no {one}.")
         elif name not in (metric_parts(other)[1] for other in also if ":" in other):
-            checks.one_of(
-                "--metric, for this data," if one == metric else "--also-metric, for this data,", name, offered
-            )
+            on_clients = [start + other for start in ON_CLIENTS for other in offered if other not in _ON_THE_SERVER]
+            checks.one_of(f"--{'also-' * (one != metric)}metric, for this data,", one, [*offered, *on_clients])
     return dataclasses.replace(
         spec,
         model=located(spec.model, Path()) or defaults_for(spec.dataset).model or by_shape,
