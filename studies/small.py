@@ -53,9 +53,13 @@ def fashion_600(folder: Path | None = None) -> Pair:
 
 
 def even_or_odd(folder: Path | None = None) -> Pair:
-    """1,000 images, labelled by whether their class is odd. As the test set too, they give the training loss."""
+    """1,000 images, labelled by whether their class is odd. As the test set too, they give the training loss.
+
+    Each is there five times for training, so that the fifth which tuning holds out measures that same loss.
+    """
     images, classes = (tensor[:1000] for tensor in fashion_mnist(folder).train.tensors)
-    return (examples := TensorDataset((images - images.min()) / (images.max() - images.min()), classes % 2)), examples
+    examples = (images - images.min()) / (images.max() - images.min()), classes % 2
+    return TensorDataset(*(torch.cat([tensor] * 5) for tensor in examples)), TensorDataset(*examples)
 
 
 def fortunes() -> TensorDataset:

@@ -13,6 +13,11 @@ class RunError(FedextError, RuntimeError):
     """A run cannot go on."""
 
 
+def is_divergence(error: object) -> bool:
+    """Say whether training left the finite numbers. Logs and stored scores keep only an error's text."""
+    return "NaN or infinity" in str(error)
+
+
 def cause_in(error: object, longest: int = 600) -> str:
     """Return an error's whole text as one line, without the traceback that may follow it."""
     message, _, traceback = str(error).partition("Traceback (most recent call last):")

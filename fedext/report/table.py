@@ -160,7 +160,8 @@ def _line(standing: Standing, ranking: Ranking) -> dict[str, Cell]:
     show_totals = not any(other.reached for other in ranking.standings)
     show_count = standing.runs[0].label.target and ranking.has_repeats
     share, mean = partial(format_metric, "accuracy"), Cell(mean_of(standing) or "-")
-    states = dict.fromkeys(run.stop_reason for run in standing.runs if not run.is_complete)
+    cut_short = (run for run in standing.runs if not run.is_complete)
+    states = dict.fromkeys("diverged" if run.has_diverged else run.stop_reason for run in cut_short)
     return {
         "Strategy": Cell(standing.title),
         **{

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core import keys
+from fedext.core.errors import is_divergence
 from fedext.core.target import PERSONAL, Target, lower_is_better, main_metric
 from fedext.runs.formats import in_natural_order
 from fedext.runs.label import Label
@@ -146,6 +147,10 @@ class History:
         """Say whether it came to an end of its own: a limit, the target, or any reason of its strategy's."""
         return self.has_ended and self.stop_reason not in ("interrupted", "error")
 
+    @property
+    def has_diverged(self) -> bool:
+        return self.stop_reason == "error" and is_divergence(self.stop_detail)
+
     def name_of(self, node: int) -> str:
         return self.names.get(node, str(node))
 
@@ -219,7 +224,7 @@ class History:
 
     def final(self, metric: str | None) -> float | None:
         scores = self.scores_of(metric)
-        return scores[-1].value if scores and not math.isnan(scores[-1].value) else None
+        return scores[-1].value if scores and not (math.isnan(scores[-1].value) or self.has_diverged) else None
 
     @property
     def spent(self) -> tuple[float, int, int]:

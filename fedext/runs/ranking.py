@@ -56,7 +56,7 @@ class Standing:
 
     def finals(self, metric: str | None) -> list[float | None]:
         worst = math.inf if self.runs[0].lower_is_better else -math.inf
-        values = [(run.final(metric), run.scores_of(metric)) for run in self.runs]
+        values = [(run.final(metric), run.scores_of(metric) or run.has_diverged) for run in self.runs]
         return [worst if value is None and scores else value for value, scores in values]
 
     def over_runs(self, measure: Callable[[History], float | None]) -> Range | None:
@@ -68,7 +68,7 @@ class Standing:
 
     @property
     def has_finished(self) -> bool:
-        return all(run.at_target or run.is_complete for run in self.runs)
+        return all(run.at_target or run.is_complete or run.has_diverged for run in self.runs)
 
     @property
     def outcomes(self) -> list[float | None]:

@@ -10,7 +10,7 @@ from scipy import stats
 
 from fedext import compare, load_run
 from fedext.cli import main
-from fedext.core.errors import SettingError
+from fedext.core.errors import RunError, SettingError
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.data_trial import DataTrial
 from fedext.report import answer, table
@@ -178,6 +178,24 @@ class TestWithoutPages:
         compare(**small | {"strategy": ["alone", "median"], "parameters": parameters, "out": "o"})
         runs = [json.loads(Path(f"o/{name}-seed0/run.json").read_text()) for name in parameters]
         assert [run["settings"]["strategy"] for run in runs] == ["FedAsync", "FedAvg"]
+
+    @pytest.mark.parametrize("tuning", [{}, {"tune": 3}, {"local_steps": [3, 4]}], ids=["untuned", "search", "lists"])
+    def test_a_method_that_ends_in_nan_loses_and_the_study_goes_on(self, small, tuning, capsys):
+        # Any update times this rate leaves a model on which training overflows.
+        wild = {"strategy": "fedbuff", "server_lr": 1e300}
+        options = small | tuning | {"strategy": ["wild", "fedbuff"], "parameters": {"wild": wild}, "target": "none"}
+        options["max_seconds"] = 10  # enough for the failures in a row that end a run
+        study = compare(**options | {"quiet": False}, out="o")
+        assert {line["strategy"]: line["final_accuracy"] is None for line in study.table} == {
+            "wild": True,
+            "fedbuff": False,
+        }
+        assert "FedBuff ended with the highest accuracy" in capsys.readouterr().out
+        log = Path("o/wild-seed0/events.jsonl")
+        written = log.stat().st_mtime_ns
+        assert (compare(**options, out="o", resume=True).table, log.stat().st_mtime_ns) == (study.table, written)
+        with pytest.raises(RunError, match="NaN or infinity"):
+            compare(**options | {"strategy": "wild"})
 
     def test_a_share_of_the_nodes_is_faulty(self, small):
         options = {"strategy": ["fedbuff", "median"], "fleet": "equal", "clients": 6, "faulty": [0, 0.17]}

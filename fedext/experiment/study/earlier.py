@@ -165,7 +165,8 @@ def seconds_if_done(trial: Trial, plan: Plan) -> float | None:
     run, wanted = read_history(folder), trial.label(plan.candidate)
     is_same = run.label.digest == wanted.digest
     has_same_end = (run.settings["num_rounds"], run.settings["max_seconds"]) == (plan.rounds, plan.seconds)
-    if is_same and has_same_end and run.is_complete:
+    has_lost = run.has_diverged and not plan.rounds and trial.is_a_result(run.stop_detail)
+    if is_same and has_same_end and (run.is_complete or has_lost):
         trial.conclude(plan.candidate, folder)
         return run.seconds
     is_lone = len(trial.spec.strategies) == 1 and plan.candidate.tried == run.label.tried == 1

@@ -54,8 +54,8 @@ class Search:
         for point in self._proposals(self.runs - leaders * seeds):
             yield from self._run(first, point, known)
             on_progress(len(self._searched), self.runs, self.best)
-        if all(score.error for score in self._searched.values()):
-            error = self._searched[self.space.start].error
+        error = self._searched[self.space.start].error
+        if all(score.error for score in self._searched.values()) and not self.trials[first].is_a_result(error):
             raise RunError(f"Every setting of {self.space.name} failed. The first: {error}")
         lags = self._lags(self._searched)
         finalists = sorted(lags, key=lags.__getitem__)[:leaders]

@@ -70,9 +70,10 @@ class Tuning:
 
     def _review(self) -> None:
         best, every = self.best, [score for _, scores in self.results for score in scores]
-        if all(score.error for score in every):
+        trial = next(iter(self.trials.values()))
+        if all(score.error for score in every) and not trial.is_a_result(every[0].error):
             raise RunError(f"Every setting of {best.name} failed. The first: {every[0].error}")
-        if next(iter(self.trials.values())).target and min(self._rank(s)[0] for _, s in self.results) == math.inf:
+        if trial.target and min(self._rank(s)[0] for _, s in self.results) == math.inf:
             log.warning("No setting of %s met the target on validation data, so the final value chose.", best.name)
         for name, value in best.chosen.items():
             tried = {candidate.chosen[name] for candidate in self.candidates if _is_number(candidate.chosen.get(name))}
