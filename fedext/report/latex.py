@@ -39,7 +39,9 @@ def tabular(blocks: Sequence[Sequence[Mapping[str, Cell]]], notes: Sequence[str]
             rows.append(_row([_median(cell, is_name=not index) for index, cell in enumerate(line.values())]))
             ranges = ["--".join(map(escape, cell.range or ())) for cell in line.values()]
             below = [texts for texts in (ranges, [escape(cell.below) for cell in line.values()]) if any(texts)]
-            rows += [_row([text and rf"{{\scriptsize {text}}}" for text in texts]) for texts in below]
+            for texts in below:
+                rows[-1] += "[-2pt]"  # small print needs less than a line, and fifteen methods must fit a page
+                rows.append(_row([text and rf"{{\scriptsize {text}}}" for text in texts]))
             rows[-1] += "[2pt]" * bool(below)
     parts = (part for note in notes for part in textwrap.wrap(note, _NOTE_LETTERS, break_on_hyphens=False))
     footer = (rf"\multicolumn{{{len(headings)}}}{{@{{}}l@{{}}}}{{\scriptsize {escape(part)}}}" for part in parts)
