@@ -38,7 +38,7 @@ def last_loss(run):
         ({"patience": 4}, FLEET, "patience was None, and is now 4"),
         ({"shared_too": None}, FLEET, "shared_too"),
         ({"server_optimizer": Adam(0.1, amsgrad=True)}, FLEET, "server_optimizer.amsgrad"),
-        ({}, Fleet(FLEET.replace(watts=9), FLEET.name), "fleet.digest"),
+        ({}, Fleet(FLEET.replace(volts=9), FLEET.name), "fleet.digest"),
     ],
 )
 def test_a_new_setting_that_is_used_counts_as_a_change(strategy, fleet, words):

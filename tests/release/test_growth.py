@@ -27,7 +27,7 @@ GROWTH = [
         '    _saved = ("_busy", "_resting", "_empty", "_seen")\n',
         '    _saved += ("_fruitless_events",)\n',
     ),
-    ("fleet/device.py", "    dropout: float = 0.0\n", "    watts: float = 5.0\n"),
+    ("fleet/device.py", "    dropout: float = 0.0\n", "    volts: float = 5.0\n"),
     ("fleet/device.py", "    log: bool = False\n", "    skew: float = 0.0\n"),
     # An option is one declaration, and the line that uses it.
     (

@@ -70,8 +70,8 @@ def test_names_are_text(browser, page):
     show(browser, page, 1280)
     assert texts(browser, "script, img, u, s") == []
     (headline,) = texts(browser, "h1")
-    assert headline.startswith(f"{NAMES[0]} reached 30.0% accuracy first, after 3 s")
-    assert set(texts(browser, "tbody th")) == {"fedavg", *NAMES}
+    assert headline.startswith(f"No clear winner. {NAMES[0]} reached 30.0% accuracy first, after 3 s")
+    assert set(texts(browser, "tbody th")) == {"FedAvg", *NAMES}
     assert set(NAMES[:-1]) <= set(texts(browser, "#metric-by-time text"))
 
 
@@ -91,4 +91,4 @@ def test_a_studys_page_leads_to_each_conditions(browser, tmp_path):
     assert main(["report", str(tmp_path)]) == 0
     show(browser, tmp_path / "report.html", 360)
     browser.find_element("link text", "split=a#1 %").click()
-    assert texts(browser, "h1")[0].startswith("fedbuff reached 30.0% accuracy first")
+    assert texts(browser, "h1")[0].startswith("With this seed, FedBuff reached 30.0% accuracy first")
