@@ -7,7 +7,6 @@ import time
 from contextlib import closing
 from hashlib import sha256
 
-import psutil
 import pytest
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 from flwr.cli.build import build_fab_from_disk
@@ -87,7 +86,8 @@ def is_in_group(pid, group):
 
 def test_a_worker_that_dies_while_idle_costs_no_task(node):
     os.kill(pid := node.ask()["pid"], signal.SIGKILL)
-    assert wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    # It shows as a zombie once its first thread has ended, but its parent is told only after the last.
+    assert wait_until(lambda: os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
     assert node.ask()["served"] == 1
 
 
