@@ -22,6 +22,7 @@ from typing import Any
 from fedext.experiment.options.file import read_experiment
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.study import live, runner
+from fedext.experiment.study.scores import Scores
 from fedext.runs.formats import format_setting
 from fedext.runs.reading import read_history
 from fedext.runtime.settings import EventCallback
@@ -58,7 +59,8 @@ def measure(data_dir: Path, runs: int, way: str, study: str) -> None:
         (comparison,) = runner.prepare(spec).values()
         stopwatch = Stopwatch()
         done = list(map(read_history, comparison.run(Path(out), stopwatch)))
-    print(f"{study}, {way}: tuning took {stopwatch.seconds:.0f} s")
+        made = len(Scores(Path(out)).by_key)
+    print(f"{study}, {way}: tuning took {stopwatch.seconds:.0f} s for {made} runs")
     for name, chosen in comparison.chosen.items():
         times = [run.time_to_target or float("inf") for run in done if run.label.strategy == name]
         print(f"  {name:<16}{statistics.median(times):8.4g} s  {format_setting(chosen.chosen)}", flush=True)
@@ -71,5 +73,5 @@ if __name__ == "__main__":
     parser.add_argument("studies", nargs="*", default=["phones", "silos", "crowd"])
     arguments = parser.parse_args()
     with ProcessPoolExecutor(2) as pool:
-        ways, studies = zip(*product(("search", "lists"), arguments.studies), strict=True)
+        ways, studies = zip(*product(("lists", "search"), arguments.studies), strict=True)
         list(pool.map(partial(measure, arguments.data_dir, arguments.runs), ways, studies))

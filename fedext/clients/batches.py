@@ -56,9 +56,14 @@ class Batches:
             examples = iter(self._dataset)
             while chunk := list(islice(examples, batch_size)):
                 yield self._assemble(chunk), len(chunk)
-        elif self.size:
-            for indices in torch.arange(self.size).split(batch_size):
-                yield self._take(self._dataset, indices), len(indices)
+            return
+        for start in range(0, self.size, batch_size):
+            stop = min(start + batch_size, self.size)
+            if type(self._dataset) is TensorDataset and self._collate is None:
+                copies = [tensor[start:stop].clone() for tensor in self._dataset.tensors]  # a model may work in place
+                yield pair_on(self._device, copies, _NOT_AN_EXAMPLE), stop - start
+            else:
+                yield self._take(self._dataset, torch.arange(start, stop)), stop - start
 
     def _take(self, dataset: Dataset[Any], indices: torch.Tensor) -> Batch:
         # Exact types: a subclass may transform its examples in __getitem__.
