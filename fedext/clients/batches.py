@@ -52,18 +52,19 @@ class Batches:
 
     def in_order(self, batch_size: int) -> Iterator[tuple[Batch, int]]:
         """Go through the data once, yielding each batch with its size."""
-        if isinstance(self._dataset, IterableDataset):
-            examples = iter(self._dataset)
+        dataset: Dataset[Any] = self._dataset
+        if isinstance(dataset, IterableDataset):
+            examples = iter(dataset)
             while chunk := list(islice(examples, batch_size)):
                 yield self._assemble(chunk), len(chunk)
             return
         for start in range(0, self.size, batch_size):
             stop = min(start + batch_size, self.size)
-            if type(self._dataset) is TensorDataset and self._collate is None:
-                copies = [tensor[start:stop].clone() for tensor in self._dataset.tensors]  # a model may work in place
+            if type(dataset) is TensorDataset and self._collate is None:
+                copies = [tensor[start:stop].clone() for tensor in dataset.tensors]  # a model may work in place
                 yield pair_on(self._device, copies, _NOT_AN_EXAMPLE), stop - start
             else:
-                yield self._take(self._dataset, torch.arange(start, stop)), stop - start
+                yield self._take(dataset, torch.arange(start, stop)), stop - start
 
     def _take(self, dataset: Dataset[Any], indices: torch.Tensor) -> Batch:
         # Exact types: a subclass may transform its examples in __getitem__.

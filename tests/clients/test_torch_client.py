@@ -124,6 +124,12 @@ def test_batches_are_full_and_every_epoch_holds_each_example_once(dataset):
     assert [size for _, size in data.in_order(3)] == [3, 3, 1]
 
 
+def test_a_model_that_works_in_place_leaves_the_test_set_as_it_was():
+    data = Batches(TensorDataset(inputs := torch.arange(7), torch.zeros(7)), torch.device("cpu"))
+    assert [batch[0].neg_().tolist() for batch, _ in data.in_order(3)] == [[0, -1, -2], [-3, -4, -5], [-6]]
+    assert inputs.tolist() == list(range(7))
+
+
 def test_dict_examples_several_inputs_and_a_regression_loss():
     class Adder(nn.Module):
         def __init__(self):
