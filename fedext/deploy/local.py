@@ -56,6 +56,11 @@ def run_locally(
         bundle = dataclasses.replace(ServerBundle.read(folder), partitions=count).exporting_to(prometheus)
         submission = submission_of(dataclasses.replace(spec, device=Spec.device), bundle, out)
         node_ids = {f"node-{index}": _FIRST_NODE_ID + index for index in range(submission.clients or count)}
+        if submission.nodes_needed > len(node_ids):
+            raise SettingError(
+                f"The strategy needs {submission.nodes_needed} nodes, and only {len(node_ids)} would start. "
+                "Raise --clients, or lower min_available_nodes and min_train_nodes, or an aggregator's buckets."
+            )
         devices = list(map(DeviceBundle.read, bundles.create(Path(scratch), None, None, list(node_ids))))
         running: list[Child] = []
 

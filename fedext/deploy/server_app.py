@@ -59,7 +59,9 @@ class Deployment(DataTrial):
             spec = _open_ended(inputs.completed(spec, data), spec.clients or inputs.usual_clients(spec, data))
         super().__init__(spec, data, spec.seeds[0], is_deployed=True)
         self.description = {**self.description, "fleet": "real devices"}
-        parts = [f"{part.__module__}:{part.__qualname__}" for part in self.strategy(self._candidate, None).client_parts]
+        strategy = self.strategy(self._candidate, None)
+        self.nodes_needed: int = strategy.nodes_needed
+        parts = [f"{part.__module__}:{part.__qualname__}" for part in strategy.client_parts]
         self.brief = Brief(
             **{name: self.description[name] for name in ("dataset", "partition", "clients", "model")},
             seed=self.seed,

@@ -252,6 +252,12 @@ def test_a_size_past_its_limit_is_refused_before_a_device_is_made(command, words
     assert words in capsys.readouterr().err
 
 
+def test_a_local_deployment_does_not_wait_for_nodes_that_it_will_never_start(capsys, monkeypatch):
+    monkeypatch.setattr("fedext.deploy.local.Server", lambda *_: pytest.fail("it began to start the server"))
+    assert fedext("deploy local --clients 2 --strategy median") == 2
+    assert "needs 3 nodes, and only 2 would start" in capsys.readouterr().err
+
+
 def test_a_setting_without_effect_is_pointed_out(capsys):
     assert fedext(f"run {TINY} --rounds 1 --tuning-seed 5") == 0
     assert "--tuning-seed has no effect" in capsys.readouterr().err

@@ -28,6 +28,7 @@ class Submission:
     needs: Mapping[str, Any] = field(default_factory=dict)
     sources: Sequence[Path] = ()
     clients: int | None = None
+    nodes_needed: int = 1
 
     @property
     def digest(self) -> str:
@@ -54,11 +55,12 @@ def submission_of(spec: Spec, bundle: ServerBundle, out: Path) -> Submission:
 
     # A device that is added later must not change the split.
     earlier = read_file(out).task.get("clients") if (out / LABEL_FILE).exists() else None
-    brief = Deployment(dataclasses.replace(spec, clients=spec.clients or earlier), max(1, bundle.partitions)).brief
+    deployment = Deployment(dataclasses.replace(spec, clients=spec.clients or earlier), max(1, bundle.partitions))
+    brief, needed = deployment.brief, deployment.nodes_needed
     spec, experiment = dataclasses.replace(spec, clients=brief.clients), bundle.state / "experiment.toml"
     with bundle.claimed():
         if not holds_experiment(experiment, spec):  # the digest that marks a run as completed is of its text
             write_experiment(spec, experiment)
     run_config = {"experiment": str(experiment), "out": str(out.resolve())}
     text = experiment.read_text(encoding="utf-8")
-    return Submission(FILES / "app", run_config, out, text, {"task": brief.to_json()}, clients=brief.clients)
+    return Submission(FILES / "app", run_config, out, text, {"task": brief.to_json()}, (), brief.clients, needed)
