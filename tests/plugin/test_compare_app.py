@@ -91,6 +91,15 @@ def test_an_unchanged_app_learns_which_strategy_serves_it_best(tmp_path, capsys)
     assert "In your ServerApp, use FedBuff(concurrency=3)" in capsys.readouterr().out
 
 
+def test_without_a_target_the_apps_main_metric_ranks(tmp_path, capsys):
+    write_app(tmp_path, "aimless_app")
+    (tmp_path / "devices.csv").write_text("seconds_per_step\n1\n1\n20\n")
+    options = "--fleet devices.csv --strategy fedavg --strategy fedbuff --target none --out o"
+    for again in ([], ["--resume"]):
+        assert main(["compare", "--app", ".", *options.split(), *again]) == 0
+        assert "FedBuff ended with the lowest eval_loss" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("name", "code", "options", "message"),
     [
@@ -184,7 +193,7 @@ def test_seeds_share_the_target_that_fedavg_meets_with_each_also_one_that_is_add
 
 
 @pytest.mark.usefixtures("no_page")
-@pytest.mark.parametrize(("target", "reason"), [("none", "not ranked"), ("7.9", "too easy"), ("0.001", "was missed")])
+@pytest.mark.parametrize(("target", "reason"), [("7.9", "too easy"), ("0.001", "was missed")])
 def test_there_is_no_advice_without_a_ranking(tmp_path, capsys, target, reason):
     compare(
         tmp_path, "own_app", APP, "--target", target, "--strategy", "fedavg", "--strategy", "fedasync", speeds=(1, 1)

@@ -41,6 +41,7 @@ class _Shared:
     """What the seeds of one comparison have in common."""
 
     rehearsal: Rehearsal | None = None
+    metric: str | None = None  # that ranks, where there is no target and the user has named none
     bests: dict[int, Target] = field(default_factory=dict)  # by seed, of the first strategy
     labels: dict[Path, label.Label] = field(default_factory=dict)  # of the runs that are done
 
@@ -131,11 +132,14 @@ class AppTrial(Trial):
 
     def label(self, candidate: Candidate, **task: Any) -> label.Label:
         own = super().label(candidate, run_config=self._config_of(candidate), code=self._app.code, **task)
-        return dataclasses.replace(own, target=self._shared.target if self.seed in self._shared.bests else self.target)
+        target = self._shared.target if self.seed in self._shared.bests else self.target
+        return dataclasses.replace(own, target=target, metric=own.metric or self._shared.metric)
 
     def conclude(self, candidate: Candidate, out: Path) -> None:
         shared = self._shared
-        if self.seed not in shared.bests and self.spec.target != NO_TARGET:
+        if self.spec.target == NO_TARGET:
+            shared.metric = shared.metric or read_history(out).metric
+        elif self.seed not in shared.bests:
             shared.bests[self.seed] = self.choose_target(read_history(out))
             for folder, earlier in shared.labels.items():
                 label.write(folder, dataclasses.replace(earlier, target=shared.target))
