@@ -13,9 +13,8 @@ class RunError(FedextError, RuntimeError):
     """A run cannot go on."""
 
 
-def is_divergence(error: object) -> bool:
-    """Say whether training left the finite numbers. Logs and stored scores keep only an error's text."""
-    return "NaN or infinity" in str(error)
+class Diverged(RunError):
+    """Training has left the finite numbers."""
 
 
 def cause_in(error: object, longest: int = 600) -> str:

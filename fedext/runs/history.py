@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fedext.core import keys
-from fedext.core.errors import is_divergence
 from fedext.core.target import PERSONAL, Target, lower_is_better, main_metric
 from fedext.runs.formats import in_natural_order
 from fedext.runs.label import Label
@@ -121,6 +120,7 @@ class History:
     seconds: float = 0.0
     stop_reason: str = "unfinished"
     stop_detail: str | None = None
+    has_diverged: bool = False
 
     @property
     def seed(self) -> int | None:
@@ -146,10 +146,6 @@ class History:
     def is_complete(self) -> bool:
         """Say whether it came to an end of its own: a limit, the target, or any reason of its strategy's."""
         return self.has_ended and self.stop_reason not in ("interrupted", "error")
-
-    @property
-    def has_diverged(self) -> bool:
-        return self.stop_reason == "error" and is_divergence(self.stop_detail)
 
     def name_of(self, node: int) -> str:
         return self.names.get(node, str(node))

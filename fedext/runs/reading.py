@@ -108,6 +108,7 @@ class Reader:
                 history.spans[event["node"]].append(Span(left_at, time, Activity.OFFLINE))
             case "end":
                 history.stop_reason, history.stop_detail = event["reason"], event.get("detail")
+                history.has_diverged = event.get("diverged") is True
 
     def finish(self) -> None:
         end = self._history.seconds

@@ -14,7 +14,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 
 from fedext.core import checks, keys
 from fedext.core.arrays import BLOCK_SIZE, Arrays, Tensor, blocks, is_finite
-from fedext.core.errors import RunError, SettingError
+from fedext.core.errors import Diverged, RunError, SettingError
 from fedext.core.events import Receipt, Send, Task, Update, Version
 from fedext.core.machine import Run
 from fedext.runtime.settings import SharedSettings
@@ -108,7 +108,7 @@ def make_model(version: Version, run: Run, record: ArrayRecord) -> ArrayRecord:
         if name not in run.model or array.shape != run.model[name].shape:
             raise RunError(f"The strategy's new version has {name!r} of shape {array.shape}, unlike the model.")
         if name not in run.layout.carried and not is_finite(array):
-            raise RunError(f"The strategy's new version has NaN or infinity in {name!r}. Lower the server's rate.")
+            raise Diverged(f"The strategy's new version has NaN or infinity in {name!r}. Lower the server's rate.")
     merged = record.copy()
     merged.update(records.encode_like(arrays, run.model))
     return merged
@@ -122,11 +122,13 @@ def make_metrics(version: Version, shared: SharedSettings) -> MetricRecord | Non
 
 
 class BadReply(Exception):
-    """The message says what is wrong with the reply."""
+    """The message says what is wrong with the reply. `ends_in` is the error of a run that gets only such replies."""
+
+    ends_in = RunError
 
 
 class NotFinite(BadReply):
-    pass
+    ends_in = Diverged
 
 
 def read_examples(metrics: Mapping[str, Any], key: str, node: int) -> float:

@@ -142,7 +142,7 @@ class Ledger(Resumable):
             fields["metrics"] = scores
         self._log("arrival", task, **fields)
 
-    def fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> None:
+    def fail(self, task: Task, fault: Fault, detail: str, size: int = 0, ends_in: type[RunError] = RunError) -> None:
         """End a task without an update, and end the run if none is ever likely to succeed."""
         del self._open[task.id]
         self.last_failure = f"node {self._progress.name_of(task.node)}: {detail}"
@@ -152,7 +152,7 @@ class Ledger(Resumable):
             self._reported.add(fault)
             log.warning("A task failed (%s; later ones are only in the event log) on %s", fault, self.last_failure)
         if self.streak.is_hopeless_after(task, fault is Fault.OFFLINE, self._open.values()):
-            raise RunError(f"{len(self.streak)} tasks in a row have failed, the last on {self.last_failure}")
+            raise ends_in(f"{len(self.streak)} tasks in a row have failed, the last on {self.last_failure}")
 
     def take_introduction(self, node: int, reply: Message) -> None:
         """Remove from a reply what a real node says of itself, and log that if it is news."""

@@ -342,7 +342,8 @@ class Loop(Resumable):
         try:
             update = exchange.read_update(flight, reply.content, arrived - queued, self.run, self._strategy)
         except BadReply as problem:
-            return self._fail(flight.task, Fault.REJECTED, f"its reply was rejected, as {problem}", size)
+            detail = f"its reply was rejected, as {problem}"
+            return self._fail(flight.task, Fault.REJECTED, detail, size, problem.ends_in)
         if update is None:
             self._ledger.arrive(flight.task, reply, size, link, has_examples=False)
             self._ledger.drop(flight.task, "its node has no examples")
@@ -362,8 +363,10 @@ class Loop(Resumable):
         self._warden.charge(update.node)
         return decision
 
-    def _fail(self, task: Task, fault: Fault, detail: str, size: int = 0) -> Version | None:
-        self._ledger.fail(task, fault, detail, size)
+    def _fail(
+        self, task: Task, fault: Fault, detail: str, size: int = 0, ends_in: type[RunError] = RunError
+    ) -> Version | None:
+        self._ledger.fail(task, fault, detail, size, ends_in)
         if fault in (Fault.ERROR, Fault.REJECTED):
             self._backoff.failed(task.node, self.run.now - task.sent_at)
         return self._strategy.on_failure(self.run, task)

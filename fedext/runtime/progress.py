@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from flwr.app import ArrayRecord, MetricRecord
 
-from fedext.core.errors import RunError, cause_in
+from fedext.core.errors import Diverged, RunError, cause_in
 from fedext.core.events import Task
 from fedext.core.machine import Machine
 from fedext.core.stored import Resumable
@@ -113,9 +113,10 @@ class Progress(Resumable):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._evaluator.close()
-        result, details = self.result, {}
+        result, details = self.result, dict[str, object]()
         if isinstance(error, Exception):
             result.stop_reason, details = "error", {"detail": cause_in(error)}
+            details |= {"diverged": True} if isinstance(error, Diverged) else {}
         elif error is not None:
             result.stop_reason = "interrupted"
         result.seconds = self.now

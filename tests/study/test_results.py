@@ -16,6 +16,7 @@ from fedext.experiment.setup.data_trial import DataTrial
 from fedext.report import answer, table
 from fedext.runs.titles import titles
 from fedext.runs.verdict import verdict
+from fedext.strategies import FedAsync
 from fedext.tasks import datasets
 from tests.report.runs import Page, ranked, read_csv, repeats
 
@@ -196,6 +197,20 @@ class TestWithoutPages:
         assert (compare(**options, out="o", resume=True).table, log.stat().st_mtime_ns) == (study.table, written)
         with pytest.raises(RunError, match="NaN or infinity"):
             compare(**options | {"strategy": "wild"})
+
+    def test_a_comparison_in_which_all_diverge_names_no_winner(self, small, capsys):
+        wild = {name: {"strategy": "fedbuff", "server_lr": 1e300} for name in ("one", "other")}
+        options = {"strategy": list(wild), "parameters": wild, "target": "none", "max_seconds": 10, "quiet": False}
+        assert [line["final_accuracy"] for line in compare(**small | options).table] == [None, None]
+        assert "No strategy ended with a finite accuracy." in capsys.readouterr().out
+
+    def test_an_error_that_only_speaks_of_nan_is_no_divergence(self, small):
+        class Complaining(FedAsync):
+            def on_update(self, run, update):
+                raise RunError("Column 3 holds NaN or infinity.")
+
+        with pytest.raises(RunError, match="Column 3"):
+            compare(**small | {"strategy": [Complaining(), "fedbuff"]})
 
     def test_a_share_of_the_nodes_is_faulty(self, small):
         options = {"strategy": ["fedbuff", "median"], "fleet": "equal", "clients": 6, "faulty": [0, 0.17]}

@@ -14,7 +14,7 @@ from flwr.serverapp import Grid
 
 from fedext.core import keys
 from fedext.core.draws import derive_seed
-from fedext.core.errors import RunError, SettingError, cause_in, is_divergence
+from fedext.core.errors import Diverged, SettingError, cause_in
 from fedext.core.machine import Machine
 from fedext.core.target import Target
 from fedext.experiment.options.names import FLEETS, NO_TARGET, YARDSTICKS, metric_name, metric_parts
@@ -85,16 +85,16 @@ class Trial(ABC):
         launch = self.launch(candidate, rounds, seconds, out, resume, on_event)
         try:
             seconds = self.simulate(launch, candidate).seconds
-        except RunError as error:
-            if rounds or seconds is None or not self.is_a_result(error):  # with rounds, the others need its time
+        except Diverged as error:
+            if seconds is None or not self.may_diverge(rounds):
                 raise
             log.warning("The run has diverged, and counts as a loss. %s", cause_in(error))
         self.conclude(candidate, out)
         return seconds
 
-    def is_a_result(self, error: object) -> bool:
-        """That one method diverges is an outcome of a comparison, and must not cost it the others."""
-        return len(self.spec.strategies) > 1 and is_divergence(error)
+    def may_diverge(self, rounds: int | None = None) -> bool:
+        """That one method diverges is an outcome of a comparison, unless its rounds set the time for the others."""
+        return len(self.spec.strategies) > 1 and not rounds
 
     def simulate(self, launch: Launch, candidate: Candidate) -> TimedResult:
         faulty = set() if candidate.kind in YARDSTICKS else self._faulty_nodes()

@@ -165,7 +165,7 @@ def seconds_if_done(trial: Trial, plan: Plan) -> float | None:
     run, wanted = read_history(folder), trial.label(plan.candidate)
     is_same = run.label.digest == wanted.digest
     has_same_end = (run.settings["num_rounds"], run.settings["max_seconds"]) == (plan.rounds, plan.seconds)
-    has_lost = run.has_diverged and not plan.rounds and trial.is_a_result(run.stop_detail)
+    has_lost = run.has_diverged and trial.may_diverge(plan.rounds)
     if is_same and has_same_end and (run.is_complete or has_lost):
         trial.conclude(plan.candidate, folder)
         return run.seconds

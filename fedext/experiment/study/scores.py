@@ -1,7 +1,7 @@
 """A tuning run and its score. Such a run leaves no folder, so its score is all that is kept."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.app import ArrayRecord, MetricRecord
 
-from fedext.core.errors import RunError, SettingError, cause_in
+from fedext.core.errors import Diverged, RunError, SettingError, cause_in
 from fedext.core.stored import EDITION, EDITION_KEY
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study.plans import Plan, Race
@@ -36,6 +36,7 @@ class Score:
     final: float | None = None
     given_up_at: float | None = None
     error: str | None = None
+    diverged: bool | None = None
     seconds: float | None = None
     curve: Sequence[Sequence[float]] | None = None
 
@@ -75,6 +76,12 @@ class Scores:
         write_json(self._path, self._document | {"scores": stored})
 
 
+def refuse_if_all_failed(name: str, scores: Collection[Score], trial: Trial) -> None:
+    """A strategy that only diverges may still take its place in a comparison."""
+    if all(score.error for score in scores) and not (trial.may_diverge() and any(one.diverged for one in scores)):
+        raise RunError(f"Every setting of {name} failed. The first: {next(iter(scores)).error}")
+
+
 class _Over(Exception):
     pass
 
@@ -107,7 +114,7 @@ def measure(trial: Trial, plan: Plan) -> Score:
             with suppress(_Over):
                 trial.simulate(launch, plan.candidate)
         except RunError as error:
-            return Score(error=cause_in(error))
+            return Score(error=cause_in(error), diverged=isinstance(error, Diverged) or None)
     time, final = run.time_to_target, run.final(run.metric)
     final = final if final is not None and math.isfinite(final) else None
     is_late = plan.give_up_at is not None and (time is None or time > plan.give_up_at)

@@ -18,12 +18,12 @@ from typing import Any
 import numpy as np
 
 from fedext.core.draws import derive_seed
-from fedext.core.errors import RunError, SettingError, cause_in
+from fedext.core.errors import SettingError, cause_in
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.space import Point, Space, final_round
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study.plans import Chain, Plan, Race
-from fedext.experiment.study.scores import Score, Scores
+from fedext.experiment.study.scores import Score, Scores, refuse_if_all_failed
 from fedext.grids.threads import limited_threads
 from fedext.runs.formats import format_setting
 from fedext.wire.flower import log, silenced
@@ -54,9 +54,7 @@ class Search:
         for point in self._proposals(self.runs - leaders * seeds):
             yield from self._run(first, point, known)
             on_progress(len(self._searched), self.runs, self.best)
-        error = self._searched[self.space.start].error
-        if all(score.error for score in self._searched.values()) and not self.trials[first].is_a_result(error):
-            raise RunError(f"Every setting of {self.space.name} failed. The first: {error}")
+        refuse_if_all_failed(self.space.name, self._searched.values(), self.trials[first])
         lags = self._lags(self._searched)
         finalists = sorted(lags, key=lags.__getitem__)[:leaders]
         for position in fresh[:seeds] if len(finalists) > 1 else ():

@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedext.core.errors import RunError
 from fedext.experiment.setup.candidates import Candidate
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study.plans import Chain, Plan, Race
-from fedext.experiment.study.scores import Score, Scores
+from fedext.experiment.study.scores import Score, Scores, refuse_if_all_failed
 from fedext.runs.formats import format_setting
 from fedext.wire.flower import log
 
@@ -71,8 +70,7 @@ class Tuning:
     def _review(self) -> None:
         best, every = self.best, [score for _, scores in self.results for score in scores]
         trial = next(iter(self.trials.values()))
-        if all(score.error for score in every) and not trial.is_a_result(every[0].error):
-            raise RunError(f"Every setting of {best.name} failed. The first: {every[0].error}")
+        refuse_if_all_failed(best.name, every, trial)
         if trial.target and min(self._rank(s)[0] for _, s in self.results) == math.inf:
             log.warning("No setting of %s met the target on validation data, so the final value chose.", best.name)
         for name, value in best.chosen.items():
