@@ -15,6 +15,7 @@ from fedext.core.draws import derive_seed
 from fedext.core.errors import SettingError
 from fedext.core.target import Target
 from fedext.fleet.fleet import Fleet, had_former_outages, with_former_outages
+from fedext.grids.fork_host import ForkHost
 from fedext.grids.in_process import InProcessHost, NodeConfig
 from fedext.grids.jobs import Host, OwnClient
 from fedext.grids.local_ray import local_ray
@@ -69,7 +70,8 @@ def simulate(
     seed
         Fixes the sampling, the devices' draws, and the global generators of Python, NumPy and PyTorch in each task.
     workers
-        0 trains in this process, n on n Ray actors. Ray is started and stopped here, unless it is running already.
+        0 trains in this process and, where that is safe and pays, in copies of it on the other cores. n trains on
+        n Ray actors. Ray is started and stopped here, unless it is running already.
     run_config, node_config
         What the client finds in its Context. `node_config` may be a function of the node.
     threads
@@ -115,7 +117,8 @@ def _host(
     app: ClientApp, run_config: Mapping[str, Any], node_config: NodeConfig, workers: int, threads: int
 ) -> Iterator[Host]:
     if workers == 0:
-        with closing(InProcessHost(app, run_config, node_config, free_cores() // threads)) as own:
+        kind = ForkHost if threads == 1 else InProcessHost  # OpenMP's threads do not survive a fork
+        with closing(kind(app, run_config, node_config, free_cores() // threads)) as own:
             yield own
         return
     with local_ray(cpus=workers):

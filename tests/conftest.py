@@ -1,5 +1,6 @@
 import gc
 import ipaddress
+import math
 import os
 import sys
 import tempfile
@@ -30,6 +31,13 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # spares each later garbage collection a walk through all that PyTorch and Flower have imported
+
+
+@pytest.fixture(autouse=True)
+def _no_forks(monkeypatch):
+    """They start after some seconds, so a test that counts calls would depend on the machine's speed."""
+    for module in ("fedext.grids.fork_host", "fedext.experiment.study.spread"):
+        monkeypatch.setattr(f"{module}.WARM_UP_SECONDS", math.inf)
 
 
 @pytest.fixture

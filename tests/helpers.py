@@ -123,6 +123,14 @@ def play(strategy, fleet, app=None, model=0.0, config=None, watch=lambda event: 
     return Played(result, events)
 
 
+def assert_same_study(one, other, files):
+    """Two folders hold the same tables, logs and models, so many in all."""
+    names = ("summary.csv", "tuning.csv", "events.jsonl", "model.npz")
+    paths = [path.relative_to(one) for path in one.rglob("*") if path.name in names]
+    assert len(paths) == files
+    assert [path for path in paths if (one / path).read_bytes() != (other / path).read_bytes()] == []
+
+
 def trace(strategy, fleet, app=None, **options):
     """Simulate, and also return `w` after each version."""
     models = []

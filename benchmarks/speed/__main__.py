@@ -8,30 +8,31 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
-MODELS = ("linear", "mlp", "cnn")
-FLOWER = "Flower on Ray"
+from benchmarks.speed.work import WORKS
+
+FLOWER, PFL, BARE, OURS, STOCK = "Flower on Ray", "pfl-research", "A bare loop", "`fedext run`", "The stock app"
+SMALL = ("linear", "mlp", "cnn")
+STRATEGIES = ("fedavg", "fedbuff", "compass", "timelyfl", "asypfl", "fedadm")
 _ACCURACY_TOLERANCE = 0.03
 _LIMIT_SECONDS = 1800
 
 
-def contenders(flower_python: str, pfl_python: str) -> dict[str, tuple[str, ...]]:
-    cores = str(os.cpu_count())
+def contenders(work: str, flower_python: str, pfl_python: str) -> dict[str, tuple[str, ...]]:
+    own = {STOCK: (sys.executable, "on_simulate"), **{name: (sys.executable, "passes", name) for name in STRATEGIES}}
     return {
         FLOWER: (flower_python, "on_flower"),
-        "pfl-research, one thread": (pfl_python, "on_pfl", "1"),
-        "pfl-research, all cores": (pfl_python, "on_pfl", cores),
-        "A bare loop, one thread": (sys.executable, "bare"),
-        "`fedext run`, `fedavg`": (sys.executable, "on_fedext_run", "fedavg"),
-        "`fedext run`, `fedbuff`": (sys.executable, "on_fedext_run", "fedbuff"),
-        "The stock app in `simulate`, in process": (sys.executable, "on_simulate", "0"),
-        "The stock app in `simulate`, on Ray": (sys.executable, "on_simulate", cores),
+        OURS: (sys.executable, "on_fedext_run"),
+        PFL: (pfl_python, "on_pfl"),
+        BARE: (sys.executable, "bare"),
+        **(own if work in SMALL else {}),
     }
 
 
-def measure(python: str, module: str, *variant: str, model: str) -> dict[str, float]:
+def measure(python: str, module: str, *variant: str, work: str) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as home:
         (Path(home) / "ray_bootstrap_config.yaml").write_text("{}")  # or Flower's Ray asks cloud metadata addresses
         offline = {
@@ -39,8 +40,9 @@ def measure(python: str, module: str, *variant: str, model: str) -> dict[str, fl
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         }
-        environment = os.environ | offline | {"HOME": home, "FLWR_HOME": home}
-        command, started = [python, "-m", f"benchmarks.speed.{module}", model, *variant], time.time()
+        models = {"HF_HOME": str(Path.home() / ".cache/huggingface")}
+        environment = models | dict(os.environ) | offline | {"HOME": home, "FLWR_HOME": home}
+        command, started = [python, "-m", f"benchmarks.speed.{module}", work, *variant], time.time()
         done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_LIMIT_SECONDS)
     if "RESULT " not in done.stdout:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
@@ -48,33 +50,47 @@ def measure(python: str, module: str, *variant: str, model: str) -> dict[str, fl
     return result | {"first_round": result["first_round_at"] - started}
 
 
+def print_table(title: str, works: Iterable[str], names: Sequence[str], cell: Callable[[str, str], str]) -> None:
+    print(f"\n| {title} | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
+    for work in works:
+        print(f"| {work} | {' | '.join(cell(name, work) for name in names)} |")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("flower_python")
     parser.add_argument("pfl_python")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     arguments = parser.parse_args()
-    commands = contenders(arguments.flower_python, arguments.pfl_python)
-    runs: dict[tuple[str, str], list[dict[str, float]]] = {}
-    for _, model, name in product(range(arguments.repeats), MODELS, commands):
-        runs.setdefault((name, model), []).append(result := measure(*commands[name], model=model))
-        print(f"{model}, {name}: {result}", file=sys.stderr, flush=True)
+    works, runs = arguments.works, dict[tuple[str, str], list[dict[str, float]]]()
+    for _, work in product(range(arguments.repeats), works):
+        for name, command in contenders(work, arguments.flower_python, arguments.pfl_python).items():
+            runs.setdefault((name, work), []).append(result := measure(*command, work=work))
+            print(f"{work}, {name}: {result}", file=sys.stderr, flush=True)
 
-    def median(name: str, model: str, figure: str) -> float:
-        return statistics.median(run[figure] for run in runs[name, model])
+    def median(name: str, work: str, figure: str = "speed") -> float:
+        return statistics.median(run[figure] for run in runs[name, work])
 
-    for figure, style in (
-        ("speed", "{0:,.0f} ({1:.1f}x)"),
-        ("first_round", "{0:.1f} s ({1:.2f})"),
-        ("accuracy", "{0:.1%}"),
-    ):
-        print(f"\n| {figure} | {' | '.join(MODELS)} |\n|---|---|---|---|")
-        for name in commands:
-            values = [(median(name, model, figure), median(FLOWER, model, figure)) for model in MODELS]
-            print(f"| {name} | {' | '.join(style.format(own, own / flower) for own, flower in values)} |")
-    for name, model in runs:
-        if median(name, model, "accuracy") < median(FLOWER, model, "accuracy") - _ACCURACY_TOLERANCE:
-            sys.exit(f"{name} has not learnt as much as Flower on the {model} model.")
+    def over(base: str, figure: str = "speed") -> Callable[[str, str], str]:
+        def cell(name: str, work: str) -> str:
+            return f"{(own := median(name, work, figure)):,.2f} ({own / median(base, work, figure):.2f})"
+
+        return cell
+
+    def share_of_own(name: str, work: str) -> str:
+        return f"{median(name, work) / median(name, work, 'own_rate') / len(os.sched_getaffinity(0)):.0%}"
+
+    peers, small = (FLOWER, PFL, BARE, OURS), [work for work in works if work in SMALL]
+    print_table("Updates a second", works, peers, over(FLOWER))
+    print_table("Updates a second", small, [STOCK], over(FLOWER))
+    print_table("Share of its own code's rate on each core", small, [STOCK], share_of_own)
+    print_table("Gradient passes a second", small, STRATEGIES, over(STRATEGIES[0]))
+    print_table("Seconds to the first round", works, peers, over(FLOWER, "first_round"))
+    print_table("Accuracy", works, peers, lambda name, work: f"{median(name, work, 'accuracy'):.1%}")
+    for name, work in product((OURS, STOCK), small):  # the others are too short to tell
+        if median(name, work, "accuracy") < median(FLOWER, work, "accuracy") - _ACCURACY_TOLERANCE:
+            sys.exit(f"{name} has not learnt as much as Flower on the {work} model.")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """The stock app in Flower's Ray simulation, with an actor for each core."""
 
 import sys
+from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 from flwr.simulation import run_simulation
 
-from benchmarks.speed import work
 from benchmarks.speed.stock_app import TimedFedAvg, client_app
+from benchmarks.speed.work import WORKS
 
 server_app = ServerApp()
 
@@ -19,6 +20,5 @@ def main(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    run_simulation(
-        server_app, client_app, work.CLIENTS, backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0}}
-    )
+    resources: Any = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
+    run_simulation(server_app, client_app, WORKS[sys.argv[1]].clients, backend_config=resources)

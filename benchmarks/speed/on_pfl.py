@@ -1,4 +1,4 @@
-"""pfl-research in one process. The variant is the number of threads."""
+"""pfl-research in one process, on one thread."""
 
 import sys
 from typing import Any
@@ -14,37 +14,42 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 
-from benchmarks.speed import work
+from benchmarks.speed.stopwatch import Stopwatch
+from benchmarks.speed.work import BATCH, WORKS
+
+work = WORKS[sys.argv[1]]
 
 
 def shuffled(client: int) -> Any:
     """pfl takes a client's batches in order."""
-    x, y = work.partitions()[client]
-    chosen = torch.randperm(len(y))[: work.STEPS * work.BATCH]
-    return Dataset((x[chosen], y[chosen]), user_id=client)
+    x, y, chosen = work.examples(client)
+    return Dataset((work.varied(x[chosen]), y[chosen]), user_id=client)
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(int(sys.argv[2]))
-    stopwatch = work.Stopwatch()
-    module: Any = work.first_model(sys.argv[1])
-    module.loss = lambda x, y: torch.nn.functional.cross_entropy(module(x), y.long())
+    torch.set_num_threads(1)
+    stopwatch = Stopwatch(work.cohort)
+    module: Any = work.first_model()
+    kind = work.data().example.dtype  # pfl makes floats of tokens too
+    module.loss = lambda x, y: torch.nn.functional.cross_entropy(module(x.to(kind)), y.long())
     module.metrics = lambda x, y: {}
 
     class Timed(TrainingProcessCallback):  # type: ignore[misc]
         def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Any]:
-            stopwatch.applied(work.COHORT)
+            stopwatch.applied(work.cohort)
             return False, Metrics()
 
-    clients = FederatedDataset(shuffled, get_user_sampler("random", list(range(work.CLIENTS))))
+    clients = FederatedDataset(shuffled, get_user_sampler("random", list(range(work.clients))))
     FederatedAveraging().run(
-        algorithm_params=NNAlgorithmParams(work.ROUNDS[sys.argv[1]], 10**9, work.COHORT, 0),
+        algorithm_params=NNAlgorithmParams(work.rounds, 10**9, work.cohort, 0),
         backend=SimulatedBackend(clients, None),
-        model=PyTorchModel(module, torch.optim.SGD, torch.optim.SGD(module.parameters(), lr=1.0)),
+        model=PyTorchModel(
+            module, work.optimizer, torch.optim.SGD([p for p in module.parameters() if p.requires_grad], lr=1.0)
+        ),
         model_train_params=NNTrainHyperParams(
-            local_num_epochs=1, local_learning_rate=work.RATE, local_batch_size=work.BATCH
+            local_num_epochs=1, local_learning_rate=work.rate, local_batch_size=BATCH
         ),
         model_eval_params=NNEvalHyperParams(local_batch_size=None),
         callbacks=[Timed()],
     )
-    stopwatch.report(work.accuracy(module))
+    stopwatch.report(accuracy=work.accuracy(module))

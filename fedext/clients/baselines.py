@@ -1,6 +1,7 @@
 """The client's parts of SCAFFOLD, FedNova, Oort and training alone."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -51,27 +52,28 @@ class Corrected(Part):
 
 
 class MeasuredReach(Part):
-    """FedNova's a_i. It follows one weight whose gradient is 1 through the task's steps, in units of the rate."""
-
     key = keys.MEASURE_REACH
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
-        self._options = _sgd_options(training, "FedNova")
-        self._pull = float(self._options["lr"]) * training.config.get(keys.PROXIMAL_MU, 0)
-        self._reach = 0.0
-        self._velocity: float | None = None
+        self._options, self._steps = _sgd_options(training, "FedNova"), 0
 
     def after_step(self, batch: Batch) -> None:
-        gradient, momentum = 1 - self._pull * self._reach, self._options["momentum"]
-        if self._velocity is None or not momentum:
-            self._velocity = gradient
-        else:
-            self._velocity = momentum * self._velocity + (1 - self._options["dampening"]) * gradient
-        self._reach += gradient + momentum * self._velocity if self._options["nesterov"] else self._velocity
+        self._steps += 1
 
     def finish(self) -> None:
-        self.training.metrics[keys.REACH] = self._reach
+        pull = float(self._options["lr"]) * self.training.config.get(keys.PROXIMAL_MU, 0)
+        self.training.metrics[keys.REACH] = reach_of(self._steps, pull, self._options)
+
+
+def reach_of(steps: int, pull: float, sgd: Mapping[str, Any]) -> float:
+    """FedNova's a_i. It follows one weight whose gradient is 1 through the task's steps, in units of the rate."""
+    reach, velocity, momentum = 0.0, 0.0, sgd["momentum"]
+    for step in range(steps):
+        gradient = 1 - pull * reach
+        velocity = momentum * velocity + (1 - sgd["dampening"]) * gradient if step and momentum else gradient
+        reach += gradient + momentum * velocity if sgd["nesterov"] else velocity
+    return reach
 
 
 class MeasuredUtility(Part):

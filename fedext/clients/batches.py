@@ -1,11 +1,8 @@
-"""Batches from any PyTorch data set, and for a whole stack of clients at once."""
+"""Batches from any PyTorch data set."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import islice
-from typing import Any, Self, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
@@ -16,7 +13,6 @@ Batch: TypeAlias = tuple[Any, Any]
 Collate: TypeAlias = Callable[[list[Any]], Batch]
 
 PADDING = -100  # the label that PyTorch's losses skip
-_STEPS_AT_ONCE = 32
 _HUGGING_FACE_INPUTS = {"input_ids", "pixel_values", "input_values", "input_features"}
 _NOT_AN_EXAMPLE = (
     "An example must be a pair (inputs, target). For other data, give TorchClient a `collate` "
@@ -47,7 +43,7 @@ class Batches:
             examples = islice(endless(self._dataset, complaint), seed % self.size, None)
             while True:
                 yield self._assemble(list(islice(examples, batch_size)))
-        for indices in _shuffled_indices(self.size, batch_size, seed):
+        for indices in shuffled_indices(self.size, batch_size, seed):
             yield self._take(self._dataset, indices)
 
     def in_order(self, batch_size: int) -> Iterator[tuple[Batch, int]]:
@@ -71,11 +67,18 @@ class Batches:
         if type(dataset) is Subset:
             return self._take(dataset.dataset, torch.tensor([int(dataset.indices[i]) for i in indices.tolist()]))
         if type(dataset) is TensorDataset and self._collate is None:
-            return pair_on(self._device, [tensor[indices] for tensor in dataset.tensors], _NOT_AN_EXAMPLE)
+            taken = [_rows(tensor, indices).to(self._device, non_blocking=tensor.is_cpu) for tensor in dataset.tensors]
+            return pair_on(self._device, taken, _NOT_AN_EXAMPLE)
         return self._assemble([dataset[index] for index in indices.tolist()])
 
     def _assemble(self, examples: list[Any]) -> Batch:
         return pair_on(self._device, (self._collate or default_collate)(examples), _NOT_AN_EXAMPLE)
+
+
+def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """`index_select` is several times as fast, but takes no index from the end and keeps no unusual layout."""
+    is_usual = tensor.is_cpu and tensor.is_contiguous() and int(indices.min()) >= 0
+    return tensor.index_select(0, indices) if is_usual else tensor[indices]
 
 
 def endless(source: Iterable[Any], complaint: str) -> Iterator[Any]:
@@ -98,7 +101,7 @@ def pair_on(device: torch.device, batch: Any, complaint: str) -> Batch:
     return tuple(map_tensors(batch, lambda tensor: tensor.to(device)))
 
 
-def _shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -> Iterator[torch.Tensor]:
+def shuffled_indices(size: int, batch_size: int, seed: int, batches: int = 1) -> Iterator[torch.Tensor]:
     """Cut one shuffle after another into pieces of `batches` batches."""
     generator, count = torch.Generator().manual_seed(seed), batches * batch_size
     order = torch.empty(0, dtype=torch.long)
@@ -118,64 +121,3 @@ def map_tensors(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         return [map_tensors(item, function) for item in value]
     return value
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A data set that is some rows of two tensors."""
-
-    inputs: torch.Tensor
-    targets: torch.Tensor
-    indices: torch.Tensor
-
-    @classmethod
-    def of(cls, dataset: Dataset[Any]) -> Self | None:
-        # Exact types: a subclass may transform its examples, and draw random numbers for that.
-        if type(dataset) is Subset and (whole := cls.of(dataset.dataset)):
-            with suppress(IndexError, TypeError, ValueError):  # the plain path reports that for this client alone
-                chosen = torch.tensor([int(index) for index in dataset.indices], dtype=torch.long)
-                return cls(whole.inputs, whole.targets, whole.indices[chosen])
-        if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
-            return cls(dataset.tensors[0], dataset.tensors[1], torch.arange(len(dataset)))
-        return None
-
-    @cached_property
-    def size(self) -> int:
-        return len(self.indices)
-
-    @cached_property
-    def has_padding(self) -> bool:
-        return self.targets.dtype == torch.long and bool((self.targets[self.indices] == PADDING).any())
-
-    @cached_property
-    def form(self) -> tuple[Any, ...]:
-        return tuple((tensor.shape[1:], tensor.dtype, tensor.device) for tensor in (self.inputs, self.targets))
-
-
-def stacked_batches(
-    data: Sequence[Rows], seeds: Sequence[int], steps: Sequence[int], batch_size: int, device: torch.device
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Yield for each step the batches of the clients that take it: the same that each would draw by itself."""
-    at_once = min(steps[0], _STEPS_AT_ONCE)
-    orders = [_shuffled_indices(rows.size, batch_size, seed, at_once) for rows, seed in zip(data, seeds, strict=True)]
-    first = data[0]
-    is_shared = all(rows.inputs is first.inputs and rows.targets is first.targets for rows in data)
-    for start in range(0, steps[0], at_once):
-        count = sum(own > start for own in steps)
-        chosen = [data[client].indices[next(orders[client])] for client in range(count)]
-        picks = (
-            torch.stack(chosen).view(count, at_once, batch_size).transpose(0, 1).contiguous().to(first.inputs.device)
-        )
-        for step, picked in zip(range(start, steps[0]), picks, strict=False):
-            while steps[count - 1] <= step:
-                count -= 1
-            if is_shared:  # as for Subsets of one data set: one call then serves all clients
-                flat = picked[:count].view(-1)
-                inputs, targets = (
-                    t.index_select(0, flat).unflatten(0, (count, -1)) for t in (first.inputs, first.targets)
-                )
-            else:
-                pairs = list(zip(data[:count], picked, strict=False))
-                inputs = torch.stack([rows.inputs.index_select(0, own) for rows, own in pairs])
-                targets = torch.stack([rows.targets.index_select(0, own) for rows, own in pairs])
-            yield inputs.to(device), targets.to(device)

@@ -20,7 +20,7 @@ Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
 _EVALUATION_BATCH, _TRANSFORMER_BATCH = 256, 32
 _MOST_OUTPUTS_AT_ONCE = 2**25  # a language model has one for each word of its vocabulary, at each position
-_MOST_OUTPUTS_KEPT = 2**28
+_MOST_OUTPUTS_JOINED, _MOST_OUTPUTS_KEPT = 2**17, 2**28
 _NO_METRICS: Mapping[str, Metric] = MappingProxyType({})
 _LARGEST_EXPONENT = 700.0  # of a float64
 
@@ -117,13 +117,17 @@ def measure(
     # cuDNN has no backward pass for a recurrent layer in evaluation mode.
     is_recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     with keeping_modes(model), without_cudnn() if is_recurrent else nullcontext():
-        for module in [module for module in model.modules() if module.training]:
-            module.training = batch_statistics and hasattr(module, "running_mean")
+        set_measuring(model, batch_statistics)
         value = loss_on(model, batch, loss)
         gradients = torch.autograd.grad(value, list(parameters.values()), materialize_grads=True)
     for buffer, before in buffers:
         buffer.copy_(before)
     return float(value.detach()), {name: g.to_dense() for name, g in zip(parameters, gradients, strict=True)}
+
+
+def set_measuring(model: nn.Module, batch_statistics: bool) -> None:
+    for module in [module for module in model.modules() if module.training]:
+        module.training = batch_statistics and hasattr(module, "running_mean")
 
 
 def score(model: nn.Module, data: Batches, loss: Loss, metrics: Mapping[str, Metric] = _NO_METRICS) -> dict[str, float]:
@@ -152,14 +156,13 @@ def scores_on(
     model.eval()
     total_loss, total_weight, correct, labelled, surprise, tokens = 0.0, 0.0, 0, 0, 0.0, 0
     kept: list[tuple[torch.Tensor, torch.Tensor]] = []
-    for batch, size in batches:
-        outputs, weight = forward(model, batch[0]), float(size)
-        scores, targets = _lined_up(model, outputs, batch, loss)
+    for outputs, batch, size in _outputs_on(model, batches, joins=loss is classification_loss):
+        (scores, targets), weight = _lined_up(model, outputs, batch, loss), float(size)
         if metrics:
             _keep(kept, scores, targets, option_of(loss, "ignore_index", PADDING))
         if _classifies(scores, targets) and (loss is classification_loss or not batch[1].is_floating_point()):
             known = (targets >= 0) & (targets < scores.shape[1]) & (targets != option_of(loss, "ignore_index", PADDING))
-            correct += int((scores.argmax(1) == targets)[known].sum())
+            correct += int(((scores.max(1).indices == targets) & known).sum())
             labelled += int(known.sum())
             by_class = option_of(loss, "weight") if is_torchs(loss) else None
             weight = float(known.sum() if by_class is None else by_class[targets[known]].sum())
@@ -175,6 +178,29 @@ def scores_on(
     results |= {"accuracy": correct / labelled} if labelled else {}
     whole = [torch.cat(parts) for parts in zip(*kept, strict=True)]
     return results | {name: _value_of(name, metric(*whole)) for name, metric in metrics.items() if whole}
+
+
+def _outputs_on(
+    model: nn.Module, batches: Iterable[tuple[Batch, int]], joins: bool
+) -> Iterator[tuple[Any, Batch, int]]:
+    """Scoring a batch can cost a small classifier more than running it. So its batches are joined, without inputs."""
+    held: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+    def joined() -> tuple[torch.Tensor, Batch, int]:
+        scores, labels = map(torch.cat, zip(*held, strict=True))
+        held.clear()
+        return scores, (None, labels), len(labels)
+
+    for batch, size in batches:
+        outputs = forward(model, batch[0])
+        if not (joins and _classifies(outputs, batch[1]) and outputs.ndim == 2):
+            yield outputs, batch, size
+            continue
+        held.append((outputs, batch[1]))
+        if len(held) * held[0][0].numel() >= _MOST_OUTPUTS_JOINED:
+            yield joined()
+    if held:
+        yield joined()
 
 
 def _keep(kept: list[tuple[torch.Tensor, torch.Tensor]], scores: Any, targets: Any, padding: int) -> None:

@@ -35,6 +35,7 @@ _LARGEST_WORTH_STACKING = 64 * 2**20  # bytes: only a few larger models fit into
 # Read from the request alone: in an app's run config, a momentum may as well be the server's.
 _OF_OPTIMIZER = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
 _SCHEDULES = ("lr-schedule", "lr_schedule")
+_BESIDE_TASKS = {"initial_arrays", "model", "evaluate_fn", "_evaluate", "_score"}
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -154,19 +155,25 @@ class TorchClient(ClientApp):
         if self._stack is False:
             return None
         try:
-            if self._has_mods or self._collate or callable(self._data) or type(self) is not TorchClient:
-                raise CannotStack("it has mods, a collate function, a function for its data, or a subclass")
-            if not isinstance(self._models, WholeModels) or self._options != StepOptions():
-                raise CannotStack("it keeps frozen weights at home, clips its gradients, or mixes precisions")
+            if self._has_mods or self._collate or callable(self._data) or self._is_altered():
+                raise CannotStack("it has mods, a collate function, a function for its data, or methods of its own")
+            if not isinstance(self._models, WholeModels) or self._options.precision:
+                raise CannotStack("it keeps frozen weights at home, or mixes precisions")
             device, largest = pick_device(self._device), math.inf if self._stack else _LARGEST_WORTH_STACKING
-            loss = placed(self._loss, device)
-            model = StackableModel(self._models.build, self._data, loss, self._optimizer, device, largest)
+            training = placed(self._loss, device), self._optimizer, self._options.clip_norm
+            model = StackableModel(self._models.build, self._data, *training, device, largest)
         except CannotStack as reason:
             if self._stack:
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
-            flower.log.info("Clients train one at a time. This one cannot be stacked: %s.", reason)
+            flower.log.info("This client cannot be stacked: %s.", reason)
             return None
         return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES, keys.FROZEN_DIGEST])
+
+    def _is_altered(self) -> bool:
+        """A subclass may set itself up, add methods, and change what only the server calls."""
+        methods = {name for name in dir(TorchClient) if callable(getattr(TorchClient, name))} - _BESIDE_TASKS
+        methods = {name for name in methods if name == "__call__" or not name.startswith("__")}
+        return any(name in vars(self) or getattr(type(self), name) != getattr(TorchClient, name) for name in methods)
 
     def _train(self, message: Message, context: Context) -> Message:
         request = records.config_of(message.content)

@@ -160,8 +160,8 @@ def _in_its_layout(app: ClientApp, job: Job) -> Outcome:
 def execute_stack(stacker: Stacker, members: Sequence[StackMember | None]) -> list[Outcome] | None:
     """Return None if that fails. The jobs must then run one by one, so that the fault falls on the right one."""
     try:
-        replies, jobs = stacker.train(members), [member.job for member in members if member]
-        return [_as_sent(Outcome(r, None), Unpacked.of(job.request), job) for r, job in zip(replies, jobs, strict=True)]
+        outcomes, jobs = stacker.train(members), [member.job for member in members if member]
+        return [_as_sent(one, Unpacked.of(job.request), job) for one, job in zip(outcomes, jobs, strict=True)]
     except Exception:
         flower.log.debug("A stack of %d tasks failed.", len(members), exc_info=True)
         return None

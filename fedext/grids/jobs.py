@@ -46,8 +46,8 @@ class Stacker(Protocol):
     def admit(self, job: Job) -> StackMember | None:
         """Return None for a job that must go through the app itself."""
 
-    def train(self, members: Sequence[Any]) -> list[Message]:
-        """It uses no global generator and no `context.state`, so threads may call it at once."""
+    def train(self, members: Sequence[Any]) -> list[Outcome]:
+        """It uses no global generator and changes no job, so threads may call it at once."""
 
 
 @runtime_checkable

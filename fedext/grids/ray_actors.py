@@ -1,6 +1,7 @@
 """A pool of Ray actors."""
 
 import gc
+import io
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -17,6 +18,29 @@ from fedext.wire import flower
 
 _START_SECONDS = 600
 _RERUNS = 3
+
+
+class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc,name-defined]
+    """Pickle sends each tensor with all the storage behind it, so a hundred slices would send a data set as often."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self._first: dict[tuple[Any, ...], Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if not (torch and type(value) is torch.Tensor and value.layout == torch.strided and not value.requires_grad):
+            return super().reducer_override(value)
+        view = value.data_ptr(), value.device, value.dtype, value.shape, value.stride()
+        if (first := self._first.setdefault(view, value)) is not value and value.numel():
+            return torch.detach, (first,)
+        is_slice = value.nbytes < value.untyped_storage().nbytes()
+        return value.clone().__reduce_ex__(self.proto) if is_slice else NotImplemented
+
+
+def packed(held: object) -> bytes:
+    _Packer(file := io.BytesIO()).dump(held)
+    return file.getvalue()
 
 
 class Actor:
@@ -40,7 +64,7 @@ class Actors:
 
     def __init__(self, kind: type[Actor], held: object, count: int, threads: int, shares_gpus: bool = True) -> None:
         try:
-            self._shipped = ray.put(cloudpickle.dumps(held))  # kept, as the sources are, for a replacement
+            self._shipped = ray.put(packed(held))  # kept, as the sources are, for a replacement
         except Exception as error:
             raise SettingError(
                 f"The ClientApp cannot be sent to workers ({error}). Create such objects inside its handlers, "

@@ -12,6 +12,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Self
 
+_INSTALLED = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+
+
+def _own_file(name: str) -> str | None:
+    module = sys.modules.get(name)
+    spec = vars(module).get("__spec__") if type(module) is ModuleType else None
+    if spec is None or spec.name != name or name.partition(".")[0] == "fedext" or not spec.has_location:
+        return None
+    return spec.origin if spec.origin.endswith(".py") and not spec.origin.startswith(_INSTALLED) else None
+
+
+def is_users(module: str | None) -> bool:
+    """Say whether code of this module is the user's own: neither installed nor fedext's."""
+    return module == "__main__" or module not in sys.modules or _own_file(str(module)) is not None
+
 
 class Sources(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # its bases disagree in typeshed
     """At the end of a worker's `sys.meta_path`, it serves the modules that the worker does not find by itself."""
@@ -22,15 +37,11 @@ class Sources(MetaPathFinder, SourceLoader):  # type: ignore[misc]  # its bases 
     @classmethod
     def imported(cls) -> Self:
         """Collect the Python files that this process has imported from outside its installed packages."""
-        installed = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
         files, texts = {}, {}
-        for name, module in list(sys.modules.items()):
-            spec = vars(module).get("__spec__") if type(module) is ModuleType else None
-            if spec is None or spec.name != name or name.partition(".")[0] == "fedext":
-                continue
-            if spec.has_location and spec.origin.endswith(".py") and not spec.origin.startswith(installed):
+        for name in list(sys.modules):
+            if file := _own_file(name):
                 with suppress(OSError):
-                    texts[spec.origin], files[name] = Path(spec.origin).read_bytes(), spec.origin
+                    texts[file], files[name] = Path(file).read_bytes(), file
         return cls(files, texts)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

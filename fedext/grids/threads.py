@@ -7,14 +7,21 @@ from contextlib import ExitStack, contextmanager
 
 from threadpoolctl import threadpool_limits
 
+from fedext.core.errors import SettingError
+
 _VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+CORES_VARIABLE = "FEDEXT_CORES"
 _MAX_CORES = 8  # threads share one interpreter between PyTorch's calls
 
 
 def free_cores() -> int:
-    """Count the cores that stacks may use. A worker has one, as the other workers have the rest."""
+    """Count the cores that stacks and forks may use. A worker has one, as the other workers have the rest."""
     if (ray := sys.modules.get("ray")) and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
         return 1
+    if given := os.getenv(CORES_VARIABLE, "").strip():
+        if not (given.isdecimal() and int(given)):
+            raise SettingError(f"{CORES_VARIABLE} must be a whole number of at least 1, not {given!r}.")
+        return int(given)
     return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, _MAX_CORES)
 
 

@@ -12,8 +12,9 @@ from torch.utils.data import TensorDataset
 
 from fedext.cli import main
 from fedext.clients import TorchClient
+from fedext.clients.augmentation import Augmented
 from fedext.experiment.options.values import schedule_of
-from fedext.experiment.setup.recipe import Augmented, Recipe
+from fedext.experiment.setup.recipe import Recipe
 from fedext.runs.reading import read_history
 from fedext.store.folder import read_events
 from fedext.tasks.datasets import digits
@@ -81,7 +82,7 @@ def test_a_crop_shifts_by_up_to_an_eighth_and_a_flip_mirrors():
         "flip": {(8, 3), (8, 12)},
         "crop": {(row, column) for row in range(6, 11) for column in range(1, 6)},
     }.items():
-        examples = Augmented([(image, 7)], Recipe("cnn", (1, 16, 16), 10)._transform(how))
+        examples = Augmented([(image, 7)], Recipe("cnn", (1, 16, 16), 10)._augmentation(how))
         assert {tuple(examples[0][0][0].nonzero()[0].tolist()) for _ in range(400)} == places
 
 

@@ -212,9 +212,17 @@ class Averaging(nn.Linear):
         return super().forward(x.flatten(1) - self.mean)
 
 
-class Padded(nn.Embedding):
+class Counting(nn.Linear):
+    calls = 0
+
     def forward(self, x):
-        return super().forward(x.flatten(1).abs().long().clamp(max=4)).mean(1)
+        self.calls += 1
+        return super().forward(x.flatten(1)) / max(10, self.calls)
+
+
+def reseeding():
+    torch.manual_seed(7)
+    return nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, 3))
 
 
 def clipped():
@@ -238,16 +246,17 @@ class Augmented(TensorDataset):
 @pytest.mark.parametrize(
     ("client", "reason"),
     [
-        ({"build": lambda: nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(64, 3))}, "cannot be vectorised"),
+        ({"build": lambda: nn.Sequential(nn.Flatten(), nn.AlphaDropout(), nn.Linear(64, 3))}, "cannot be vectorised"),
+        ({"build": reseeding}, "reseeds the generator"),
+        ({"build": partial(Counting, 64, 3)}, "changes a number of its own"),
         ({"build": partial(Branching, 64, 3)}, "cannot be vectorised"),
         ({"build": partial(Skipping, 64, 3)}, "random numbers"),
         ({"build": Averaging}, "in a trial, mean came out differently"),
-        ({"build": partial(Padded, 5, 3, padding_idx=0)}, "padding_idx"),
         ({"build": clipped}, "model has hooks"),
         ({"optimizer": hooked}, "optimiser has hooks"),
         ({"build": tied}, "tied weights"),
-        ({"optimizer": torch.optim.Adam}, "not SGD"),
-        ({"optimizer": lambda parameters, lr: torch.optim.SGD(parameters, lr=2 * lr)}, "not SGD at the config's lr"),
+        ({"optimizer": torch.optim.RMSprop}, "not SGD, Adam or AdamW"),
+        ({"optimizer": lambda parameters, lr: torch.optim.SGD(parameters, lr=2 * lr)}, "at the config's lr"),
         ({"data": [Augmented(*datasets()[0].tensors)] * 6}, "not a TensorDataset"),
         ({"mods": [lambda message, context, call_next: call_next(message, context)]}, "mods"),
     ],

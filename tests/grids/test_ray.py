@@ -19,7 +19,7 @@ from fedext.grids.shipping import Sources
 from fedext.grids.threads import environment
 from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
-from tests.helpers import client, play
+from tests.helpers import assert_same_study, client, play
 from tests.processes import wait_until
 
 
@@ -66,9 +66,7 @@ class TestOnWorkers:
         for workers in ("0", "2"):
             assert main(["compare", *options.split(), "--workers", workers, "--out", str(tmp_path / workers)]) == 0
         assert main(["report", str(tmp_path / "2")]) == 0
-        for path in (tmp_path / "0").rglob("*"):
-            if path.name in ("summary.csv", "events.jsonl", "model.npz"):
-                assert path.read_bytes() == (tmp_path / "2" / path.relative_to(tmp_path / "0")).read_bytes()
+        assert_same_study(tmp_path / "0", tmp_path / "2", files=9)
 
 
 @pytest.fixture(scope="class")
@@ -210,3 +208,17 @@ def test_a_cluster_of_two_nodes_shares_the_work_and_changes_no_result(tmp_path, 
 def test_an_address_where_no_ray_answers_gets_one_line(tmp_path, capsys):
     assert main(["run", "--ray-address", f"127.0.0.1:{free_port()}", "--out", str(tmp_path)]) == 2
     assert "No Ray answers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("step", "copies"), [(100, 1), (1, 1), (1, 3)], ids=["a hundredth", "all", "three views"])
+def test_a_partition_is_sent_once_and_without_the_storage_behind_it(step, copies):
+    import torch
+    from ray import cloudpickle
+
+    from fedext.grids.ray_actors import packed
+
+    whole = torch.randn(100, 100, 66)
+    parts = [whole[index] for _ in range(copies) for index in range(0, 100, step)]
+    sent = packed(parts)
+    assert len(sent) == pytest.approx(whole.nbytes / step, rel=0.05)
+    torch.testing.assert_close(cloudpickle.loads(sent), parts, rtol=0, atol=0)

@@ -4,7 +4,8 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +13,23 @@ from flwr.app import ArrayRecord
 from torch import nn
 from torch.utils.data import Dataset
 
-from fedext.clients.batches import PADDING, Batches, Rows
+from fedext.clients.batches import PADDING, Batches
 from fedext.clients.losses import Loss, all_batches, loss_on
-from fedext.clients.models import copy_of, load_weights, set_training, without_cudnn
+from fedext.clients.models import copy_of, frozen_in, load_weights, set_training, without_cudnn
 from fedext.clients.parts import start_metrics
-from fedext.clients.stacked.chain import ChainStep, chain_of
-from fedext.clients.stacked.stack import MappedStep, Rule, Stack
-from fedext.clients.stepping import PlainSGD
+from fedext.clients.stacked.chain import Chain
+from fedext.clients.stacked.feed import Rows
+from fedext.clients.stacked.mapped import Mapped
+from fedext.clients.stacked.rules import SGD, Optimizer, Rates, Rule, Tensors, rule_of
+from fedext.clients.stacked.stack import Stack
+from fedext.clients.stacked.streams import Streams, draws_of
+from fedext.clients.stepping import PlainSGD, StepOptions, Stepper
+from fedext.clients.trainer import draw_seeds
 from fedext.grids.seeding import seeded
 
-Optimizer: TypeAlias = Callable[..., torch.optim.Optimizer]
-
-_TRIAL_STEPS, _TRIAL_BATCH, _TRIAL_RATE = 2, 8, 0.01
+_TRIAL_STEPS, _TRIAL_BATCH, _TRIAL_RATE, _TRIAL_SEED = 2, 8, 0.01, 2
 _TRIAL_TOLERANCE = 0.01  # of the change that the trial makes
+_MOST_DRAWS_PER_WEIGHT, _MOST_DRAWS_BESIDE = 8, 2**12
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -33,7 +38,10 @@ class CannotStack(Exception):
 
 
 class StackableModel:
-    """Raises `CannotStack` unless two clients in a stack come out as they do one at a time."""
+    """Raises `CannotStack` unless clients in a stack come out as they do one at a time.
+
+    `way` makes its steps. `build_draws` is None if its tasks draw nothing beyond their seeds.
+    """
 
     def __init__(
         self,
@@ -41,6 +49,7 @@ class StackableModel:
         data: Sequence[Dataset[Any]],
         loss: Loss,
         optimizer: Optimizer | None,
+        clip_norm: float | None,
         device: torch.device,
         max_bytes: float,
     ) -> None:
@@ -49,75 +58,115 @@ class StackableModel:
         if (sample := next((rows for rows in map(Rows.of, data) if rows is None or rows.size), None)) is None:
             raise CannotStack("its data is not a TensorDataset of inputs and targets, or a Subset of one")
         chosen = sample.indices[torch.arange(_TRIAL_BATCH) % sample.size]
-        inputs, targets = (tensor[chosen].to(device) for tensor in (sample.inputs, sample.targets))
+        self._inputs, self._targets = (tensor[chosen].to(device) for tensor in (sample.inputs, sample.targets))
         with seeded(0), _full_precision() if device.type == "cuda" else nullcontext():
-            self._model, self._loss = build().to(device), loss
+            self._model, self.loss, self.clip_norm = build().to(device), loss, clip_norm
             set_training(self._model)
-            self.state = dict(self._model.state_dict())
+            self.state, self.frozen = dict(self._model.state_dict()), frozen_in(self._model)
             self.trainable = [name for name, parameter in self._model.named_parameters() if parameter.requires_grad]
+            self.parameters = {*self.frozen, *self.trainable}
             self.bytes = sum(array.nbytes for array in self.state.values())
             if self.bytes > max_bytes:
                 raise CannotStack("its model is too large to gain from it")
             _refuse_by_kind(self._model)
             self.rule = _rule_of(optimizer, self._model)
-            is_simple = self.rule == Rule() and targets.dtype == torch.long and targets.ndim == 1
-            self._chain = chain_of(self._model, loss, inputs.ndim) if is_simple else None
-            try:
-                stacked = self._try_stacked(inputs, targets)
-                alone = self._try_alone(build().to(device), optimizer, inputs, targets)
-            except CannotStack:
-                raise
-            except Exception as error:  # vmap refuses dropout, and control flow that depends on the data
-                raise CannotStack(f"its model cannot be vectorised ({str(error).partition('.')[0]})") from error
-        change = math.hypot(*(_distance(alone[name], self.state[name]) for name in self.trainable))
-        for name, array in alone.items():
-            allowed = _TRIAL_TOLERANCE * max(change, _distance(array, self.state[name]))
-            if not _distance(stacked[name][1], array) <= allowed:
-                raise CannotStack(f"in a trial, {name} came out differently")
-
-    def step(self, stack: Stack, frozen: frozenset[str]) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-        return ChainStep(self._chain, stack) if self._chain else MappedStep(self._model, self._loss, stack, frozen)
+            with _refusing_errors():
+                self._alone, draws = self._try_alone(build, optimizer)
+                if draws and device.type == "cuda":
+                    raise CannotStack("its model draws random numbers on a GPU, where a task cannot have a generator")
+                self.build_draws = self._count_draws(build) if draws or sample.augmentation else None
+                self.way = self._fastest_way(draws)
 
     def start_metrics(self, arrays: ArrayRecord, data: Batches) -> dict[str, float]:
         model = copy_of(self._model)
         load_weights(model, arrays)
-        return start_metrics(model, all_batches(model, data), self._loss, data.size)
+        return start_metrics(model, all_batches(model, data), self.loss, data.size)
 
-    def _try_stacked(self, inputs: torch.Tensor, targets: torch.Tensor) -> dict[str, torch.Tensor]:
+    def _count_draws(self, build: Callable[[], nn.Module]) -> int:
+        weights = sum(array.numel() for array in self.state.values())
+        if (draws := draws_of(build, _MOST_DRAWS_PER_WEIGHT * weights + _MOST_DRAWS_BESIDE)) is None:
+            raise CannotStack("it draws random numbers, and building its model reseeds the generator or draws too many")
+        return draws
+
+    def _fastest_way(self, draws: bool) -> Chain | Mapped:
+        has_labels, modules = self._targets.dtype == torch.long and self._targets.ndim == 1, [*self._model.modules()]
+        if has_labels and (chain := Chain.of(self._model, self.loss, self._inputs.ndim)):
+            with suppress(CannotStack), _refusing_errors():
+                self._try(chain, clients=2)
+                return chain
+        is_special = draws or any(isinstance(module, nn.Embedding) for module in modules)
+        mapped = Mapped(self._model, self.loss, is_special)
+        self._try(mapped, clients=2)
+        if self._inputs.ndim == 4 and self._inputs.is_cpu and any(isinstance(one, nn.Conv2d) for one in modules):
+            with suppress(CannotStack), _refusing_errors():  # as x.view does not take every layout
+                self._try(turned := Mapped(self._model, self.loss, is_special, has_channels_last=True), clients=1)
+                return turned
+        return mapped
+
+    def _try(self, way: Chain | Mapped, clients: int) -> None:
         """This also measures `bytes_per_example`: an input, and what the backward pass needs of it."""
-        arrays = {name: torch.stack([array, array]).contiguous() for name, array in self.state.items()}
-        rates = torch.full((2,), _TRIAL_RATE, device=inputs.device)
-        stack = Stack(arrays, self.trainable, rates, None, self.rule, bool((targets == PADDING).any()))
-        step = self.step(stack, frozenset())
-        saved: dict[int, int] = {}
+        arrays = {name: torch.stack([array] * clients).contiguous() for name, array in self.state.items()}
+        inputs, targets = torch.stack([self._inputs] * clients), torch.stack([self._targets] * clients)
+        rates = Rates(torch.full((clients,), _TRIAL_RATE, device=inputs.device), _TRIAL_RATE)
+        streams, has_padding = Streams([_TRIAL_SEED] * clients, self.build_draws or 0), bool((targets == PADDING).any())
+        stack = Stack(arrays, self.trainable, rates, streams, has_padding, self.rule, self.clip_norm)
+        step, saved = way.step(stack, frozenset()), dict[int, int]()
 
         def count(tensor: torch.Tensor) -> torch.Tensor:
             saved[tensor.untyped_storage().data_ptr()] = tensor.nbytes
             return tensor
 
-        draws = random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
         with torch.no_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
             for _ in range(_TRIAL_STEPS):
                 saved.clear()
-                step(torch.stack([inputs, inputs]), torch.stack([targets, targets]))
-        if draws != (random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]):
-            raise CannotStack("its model draws random numbers")
-        for array in arrays.values():
-            saved.pop(array.untyped_storage().data_ptr(), None)
-        self.bytes_per_example = inputs[0].nbytes + sum(saved.values()) // (2 * _TRIAL_BATCH)
-        return arrays
+                step.take(inputs.clone(), targets)
+        change = math.hypot(*(_distance(self._alone[name], self.state[name]) for name in self.trainable))
+        for name, array in self._alone.items():
+            allowed = _TRIAL_TOLERANCE * max(change, _distance(array, self.state[name]))
+            if not _distance(arrays[name][-1], array) <= allowed:
+                raise CannotStack(f"in a trial, {name} came out differently")
+            saved.pop(arrays[name].untyped_storage().data_ptr(), None)
+        self.bytes_per_example = inputs[0, 0].nbytes + sum(saved.values()) // (clients * _TRIAL_BATCH)
 
-    def _try_alone(
-        self, model: nn.Module, optimizer: Optimizer | None, inputs: torch.Tensor, targets: torch.Tensor
-    ) -> dict[str, torch.Tensor]:
-        model.load_state_dict(self.state)
-        set_training(model)
-        own = (optimizer or PlainSGD)([p for p in model.parameters() if p.requires_grad], lr=_TRIAL_RATE)
-        for _ in range(_TRIAL_STEPS):
-            own.zero_grad()
-            loss_on(model, (inputs, targets), self._loss).backward()
-            own.step()
-        return dict(model.state_dict())
+    def _try_alone(self, build: Callable[[], nn.Module], optimizer: Optimizer | None) -> tuple[Tensors, bool]:
+        """Train as a task does, and say whether the steps drew from PyTorch's generators."""
+        with seeded(_TRIAL_SEED):
+            draw_seeds()
+            (model := build().to(self._inputs.device)).load_state_dict(self.state)
+            set_training(model)
+            own = (optimizer or PlainSGD)([p for p in model.parameters() if p.requires_grad], lr=_TRIAL_RATE)
+            stepper = Stepper(own, StepOptions(self.clip_norm), lambda: None, float)
+            of_torch, of_others, numbers = _torchs_place(), _others_place(), _numbers_in(model)
+            for _ in range(_TRIAL_STEPS):
+                stepper.step(partial(loss_on, model, (self._inputs.clone(), self._targets), self.loss))
+            if of_others != _others_place():
+                raise CannotStack("its model draws random numbers from Python or NumPy")
+            if numbers != _numbers_in(model):
+                raise CannotStack("its model changes a number of its own as it trains")
+            return dict(model.state_dict()), of_torch != _torchs_place()
+
+
+def _torchs_place() -> list[list[int]]:
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [generator.get_state().tolist() for generator in (torch.default_generator, *on_gpus)]
+
+
+def _others_place() -> object:
+    return random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]
+
+
+def _numbers_in(model: nn.Module) -> list[str]:
+    return [repr(value) for module in model.modules() for value in vars(module).values() if type(value) in (int, float)]
+
+
+@contextmanager
+def _refusing_errors() -> Iterator[None]:
+    try:
+        yield
+    except CannotStack:
+        raise
+    except Exception as error:  # vmap refuses random numbers, and control flow that depends on the data
+        raise CannotStack(f"its model cannot be vectorised ({str(error).partition('.')[0]})") from error
 
 
 @contextmanager
@@ -143,8 +192,10 @@ def _refuse_by_kind(model: nn.Module) -> None:
         raise CannotStack("its model has tied weights, or a state of its own making")
     if any(array.dtype in (torch.float16, torch.bfloat16) for array in state.values()):
         raise CannotStack("its model is in half precision, where the order of sums changes too much")
-    if any(getattr(module, "padding_idx", None) is not None for module in modules):
-        raise CannotStack("its model has an embedding with a padding_idx, which vmap would train")
+    if any(isinstance(module, nn.RNNBase) for module in modules):
+        raise CannotStack("its model has a recurrent layer")
+    if any(isinstance(module, nn.EmbeddingBag) or getattr(module, "sparse", False) is True for module in modules):
+        raise CannotStack("its model has a bag of embeddings, or sparse gradients")
     hooks = [getattr(module, name) for module in modules for name in _MODULE_HOOKS]
     hooks += [p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()]
     if any(hooks):
@@ -153,15 +204,17 @@ def _refuse_by_kind(model: nn.Module) -> None:
 
 def _rule_of(optimizer: Optimizer | None, model: nn.Module) -> Rule:
     if optimizer is None:
-        return Rule()
+        return SGD()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     try:
         built = optimizer(trainable, lr=_TRIAL_RATE)
     except Exception as error:
         raise CannotStack("its optimiser takes no lr") from error
-    group = built.param_groups[0] if type(built) is torch.optim.SGD else {}
-    if not group or len(group["params"]) != len(trainable) or group["maximize"] or group["lr"] != _TRIAL_RATE:
-        raise CannotStack("its optimiser is not SGD at the config's lr")
+    if (rule := rule_of(built)) is None:
+        raise CannotStack("its optimiser is not SGD, Adam or AdamW")
+    group = built.param_groups[0]
+    if len(group["params"]) != len(trainable) or group["maximize"] or group["lr"] != _TRIAL_RATE:
+        raise CannotStack("its optimiser does not descend with all weights at the config's lr")
     if "step" in vars(built) or built._optimizer_step_pre_hooks or built._optimizer_step_post_hooks:
         raise CannotStack("its optimiser has hooks")
-    return Rule(group["momentum"], group["dampening"], group["weight_decay"], group["nesterov"])
+    return rule

@@ -1,91 +1,90 @@
-"""The clients of one stack, SGD on all of them at once, and a step for any model that `vmap` can run."""
+"""The models of one stack, what changes their gradients, and what a step on them must offer."""
 
-import copy
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
-from torch import nn
 
-from fedext.clients.losses import Loss
-from fedext.clients.parts import freeze
+from fedext.clients.stacked.rules import SGD, Rates, Rule, Tensors, column
+from fedext.clients.stacked.streams import Streams
 
-
-@dataclass(frozen=True)
-class Rule:
-    """The arguments of `torch.optim.SGD` that all clients share."""
-
-    momentum: float = 0.0
-    dampening: float = 0.0
-    weight_decay: float = 0.0
-    nesterov: bool = False
+_CLIP_EPSILON = 1e-6  # as in clip_grad_norm_
 
 
 @dataclass
 class Stack:
-    """`arrays` are the models, which train in place. `mus` is None if no client has a proximal term.
+    """`arrays` are the models, which train in place. Each gradient gains mu * (w - anchor), and its correction.
 
     `has_padding` says that some labels may be -100. A batch with no other has a loss of NaN, and no gradient.
     """
 
     arrays: dict[str, torch.Tensor]
     trained: Collection[str]
-    rates: torch.Tensor
-    mus: torch.Tensor | None
-    rule: Rule
+    rates: Rates
+    streams: Streams
     has_padding: bool
-    _anchors: dict[str, torch.Tensor] = field(init=False)
-    _velocities: dict[str, torch.Tensor] = field(default_factory=dict, init=False)
+    rule: Rule = field(default_factory=SGD)
+    clip_norm: float | None = None
+    anchors: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # each with the mus
+    corrections: dict[str, torch.Tensor] = field(default_factory=dict)
+    _memory: dict[str, Any] = field(default_factory=dict, init=False)
 
-    def __post_init__(self) -> None:
-        self._anchors = {} if self.mus is None else {name: self.arrays[name].clone() for name in self.trained}
+    @property
+    def is_plain(self) -> bool:
+        """Say whether a step is just `drift`, and then minus the rate times the loss's gradient."""
+        return self.rule == SGD() and not self.clip_norm
 
-    def step(self, name: str, gradient: torch.Tensor) -> None:
-        """Do as `torch.optim.SGD` does after `Proximal`, for the first clients."""
-        count, rule = len(gradient), self.rule
-        weights = self.arrays[name][:count]
-        if self.mus is not None:
-            gradient = torch.addcmul(gradient, weights - self._anchors[name][:count], _column(self.mus, weights))
-        if rule.weight_decay:
-            gradient = gradient.add(weights, alpha=rule.weight_decay)
-        if rule.momentum:
-            if name in self._velocities:
-                velocity = self._velocities[name][:count].mul_(rule.momentum).add_(gradient, alpha=1 - rule.dampening)
-            else:
-                velocity = self._velocities[name] = gradient.clone()
-            gradient = gradient.add(velocity, alpha=rule.momentum) if rule.nesterov else velocity
-        weights.addcmul_(gradient, _column(self.rates, weights), value=-1)
+    def step(self, of_loss: Tensors) -> None:
+        """Move the first clients, as many as have gradients."""
+        gradients, count = dict(of_loss), len(next(iter(of_loss.values())))
+        weights = {name: self.arrays[name][:count] for name in gradients}
+        for name, (anchor, mus) in self.anchors.items():
+            gradients[name] = gradients[name].addcmul(weights[name] - anchor[:count], column(mus, weights[name]))
+        for name, correction in self.corrections.items():
+            gradients[name] = gradients[name] + correction[:count]
+        if self.clip_norm:
+            shares = (self.clip_norm / (norms(gradients) + _CLIP_EPSILON)).clamp(max=1)
+            gradients = {name: gradient * column(shares, gradient) for name, gradient in gradients.items()}
+        self.rule.apply(weights, gradients, self.rates, self._memory)
 
-    def pull_back(self, count: int) -> None:
-        """Take the proximal term's share of a plain step, w -= lr * mu * (w - anchor), for the first clients."""
-        if self.mus is not None:
-            for name, anchor in self._anchors.items():
-                weights = self.arrays[name][:count]
-                weights.lerp_(anchor[:count], _column(self.rates * self.mus, weights))
-
-
-def _column(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    return values[: len(like)].to(like.dtype).view(-1, *[1] * (like.ndim - 1))
+    def drift(self, count: int) -> None:
+        """Take that share of a plain step which is not the loss's, for the first clients."""
+        for name, (anchor, mus) in self.anchors.items():
+            weights = self.arrays[name][:count]
+            weights.lerp_(anchor[:count], column(self.rates.each * mus, weights))
+        for name, correction in self.corrections.items():
+            weights = self.arrays[name][:count]
+            weights.addcmul_(correction[:count], column(self.rates.each, weights), value=-1)
 
 
-class MappedStep:
-    def __init__(self, model: nn.Module, loss: Loss, stack: Stack, frozen: Collection[str]) -> None:
-        own = copy.deepcopy(model)  # functional_call swaps a module's tensors, so threads cannot share one
-        freeze(own, frozen)
+def norms(arrays: Tensors) -> torch.Tensor:
+    """Return each client's L2 norm over all of these."""
+    each = [torch.linalg.vector_norm(array.reshape(len(array), -1), dim=1) for array in arrays.values()]
+    total: torch.Tensor = torch.linalg.vector_norm(torch.stack(each), dim=0)
+    return total
 
-        def loss_of(arrays: dict[str, torch.Tensor], inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-            return loss(torch.func.functional_call(own, arrays, (inputs,), tie_weights=False), targets)
 
-        self._losses, self._stack = torch.func.vmap(loss_of), stack
+class Step(ABC):
+    """Runs a stack's models on a batch for each of the first clients. `outputs` are those of the latest step."""
 
-    def __call__(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        stack = self._stack
-        arrays = {name: array[: len(inputs)] for name, array in stack.arrays.items()}
-        leaves = {name: arrays[name].detach().requires_grad_() for name in stack.trained}
-        with torch.enable_grad():
-            losses: torch.Tensor = self._losses(arrays | leaves, inputs, targets)
-            # No client's loss depends on another's weights, so the sum's gradient is each one's own.
-            gradients = torch.autograd.grad(losses.sum(), list(leaves.values()))
-        for name, gradient in zip(leaves, gradients, strict=True):
-            stack.step(name, gradient)
-        return losses.detach()
+    outputs: torch.Tensor
+
+    @abstractmethod
+    def take(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        """Train, and return the losses before the step."""
+
+    @abstractmethod
+    def measure(
+        self, inputs: torch.Tensor, targets: torch.Tensor, batch_statistics: bool = False
+    ) -> tuple[torch.Tensor, Tensors]:
+        """Return the losses and gradients, as `fedext.clients.losses.measure` does."""
+
+    def squared_gradients(self, inputs: torch.Tensor, targets: torch.Tensor) -> Tensors:
+        """Return the sums of the squares of single examples' gradients."""
+        sums: dict[str, torch.Tensor] = {}
+        for example in zip(inputs.split(1, dim=1), targets.split(1, dim=1), strict=True):
+            for name, gradient in self.measure(*example)[1].items():
+                sums[name] = sums[name].addcmul_(gradient, gradient) if name in sums else gradient.square()
+        return sums

@@ -185,7 +185,7 @@ class Spec:
         "The weights keep their own type", "`none`", on_client=True, neutral="none")
     augment: str | None = _training(
         name_among(("none", "crop", "flip", "crop-flip")), "HOW", "`crop` shifts an image by up to an eighth of its "
-        "side, `flip` mirrors it, and `crop-flip` does both. Such clients are not stacked", "`none`", on_client=True,
+        "side, `flip` mirrors it, and `crop-flip` does both", "`none`", on_client=True,
         neutral="none")
     compression: str | None = _training(
         compression_method, "HOW", "of the uploads: `float16`, `int8`, or `topk:SHARE` for the largest changes alone",
@@ -243,7 +243,7 @@ class Spec:
     device: str = _host(str, "NAME", "`cpu`, `cuda`, `cuda:N` or `auto`", default="cpu", with_app=False)
     workers: int = _host(
         whole(0, 10_000), "N", "Ray actors. They take seconds to start, and never change a result on the CPU",
-        "0, which trains in this process", default=0, in_digest=False)
+        "0, which [needs no Ray](simulation.md#every-core)", default=0, in_digest=False)
     ray_address: str | None = _host(
         str, "HOST:PORT", "join this [Ray cluster](simulation.md#ray) from one of its machines, by default with a "
         "worker for each of its CPUs", in_digest=False)

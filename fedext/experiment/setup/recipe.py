@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import torch
 from flwr.clientapp import ClientApp
-from torch.utils.data import Dataset
 
+from fedext.clients.augmentation import Augmentation, Augmented
 from fedext.clients.factories import reusing
 from fedext.clients.operations import count_gflop
 from fedext.clients.torch_client import NodeData, TorchClient
@@ -21,7 +21,6 @@ from fedext.tasks.models import loss_of, model_builder
 from fedext.tasks.pretrained import Pretrained
 from fedext.tasks.tokens import collate
 
-_CROP_MARGIN = 8  # an eighth of the side: the 4 pixels that are usual for CIFAR
 _NOT_OPTIONS = ("takes_tokens", "parts", "padding", "predicts_words")
 
 
@@ -77,7 +76,7 @@ class Recipe:
     ) -> ClientApp:
         options = self.options
         if options.augment:
-            augmented = partial(Augmented, transform=self._transform(options.augment))
+            augmented = partial(Augmented, augmentation=self._augmentation(options.augment))
             train = (
                 (lambda context, own=train: augmented(own(context))) if callable(train) else [*map(augmented, train)]
             )
@@ -114,34 +113,10 @@ class Recipe:
             raise SettingError(f"--momentum is for SGD, and {name} has its own. Leave it out, or add --optimizer sgd.")
         return partial(getattr(torch.optim, OPTIMIZERS[name]), **{"weight_decay": 0.0} | given)
 
-    def _transform(self, augment: str) -> Any:
+    def _augmentation(self, augment: str) -> Augmentation:
         if len(self.input_shape) != 3:
             raise SettingError(f"--augment is for images, and these inputs have the shape {list(self.input_shape)}.")
-        return partial(_varied, augment.split("-"))
-
-
-def _varied(steps: list[str], image: torch.Tensor) -> torch.Tensor:
-    """It draws as torchvision's RandomCrop and RandomHorizontalFlip do."""
-    if "crop" in steps:
-        height, width = image.shape[1:]
-        margin = max(1, min(height, width) // _CROP_MARGIN)
-        top, left = (int(torch.randint(2 * margin + 1, ())) for _ in range(2))
-        image = torch.nn.functional.pad(image, [margin] * 4)[:, top : top + height, left : left + width]
-    return image.flip(2) if "flip" in steps and torch.rand(1) < 0.5 else image
-
-
-class Augmented(Dataset[Any]):
-    """Its draws come from PyTorch's global generator, which a simulation seeds for each task."""
-
-    def __init__(self, examples: Any, transform: Any) -> None:
-        self._examples, self._transform = examples, transform
-
-    def __len__(self) -> int:
-        return len(self._examples)
-
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
-        inputs, target = self._examples[index]
-        return self._transform(inputs), target
+        return Augmentation(crops="crop" in augment, flips="flip" in augment)
 
 
 def _own_client(reference: str, *arguments: Any, **keywords: Any) -> ClientApp:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -19,8 +19,9 @@ from fedext.experiment.setup.flower_app import FlowerApp
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study import earlier, live, pilot
 from fedext.experiment.study.plans import Chain, Plan, Race
-from fedext.experiment.study.scores import SCORES_FILE, Scores, measure
+from fedext.experiment.study.scores import SCORES_FILE, Scores
 from fedext.experiment.study.search import Search
+from fedext.experiment.study.spread import Spread
 from fedext.experiment.study.tuning import Tuning
 from fedext.grids.local_ray import cluster_cpus, local_ray
 from fedext.report.summary import write_csv
@@ -110,14 +111,16 @@ class Comparison:
             is_spread = spec.app is None and workers > 1 and (workers <= runs or bool(self._tuning_trials))
             for trial in trials:
                 trial.spec = dataclasses.replace(trial.spec, workers=0 if is_spread else workers)
-            watch = partial(self._watch, audience)
+            crew = None
             if is_spread:
-                from fedext.experiment.study.spread import Spread
+                from fedext.experiment.study.ray_crew import RayCrew
 
-                with closing(Spread(trials, workers, watch)) as spread:
-                    self._tune_and_run(out, audience, spread.drive)
-            else:
-                self._tune_and_run(out, audience, partial(_drive_in_turn, trials, watch))
+                crew = RayCrew(trials, workers)
+            # Those who follow a run live would hear nothing until it ends.
+            is_followed = spec.tensorboard or spec.on_event
+            may_fork = not (workers or is_followed) and spec.app is None and spec.device == "cpu"
+            with closing(Spread(trials, partial(self._watch, audience), crew, may_fork)) as spread:
+                self._tune_and_run(out, audience, spread.drive)
         return [self._folder(out, name, trial.seed) for trial in self._trials for name in spec.strategies]
 
     def _tune_and_run(self, out: Path, audience: Audience, drive: Callable[[Iterable[Chain]], None]) -> None:
@@ -184,19 +187,3 @@ class Comparison:
             live.following(self._spec, plan.folder, shown) as on_event,
         ):
             yield on_event
-
-
-def _drive_in_turn(
-    trials: Sequence[Trial], watch: Callable[[Plan], AbstractContextManager[EventCallback]], chains: Iterable[Chain]
-) -> None:
-    def outcome_of(plan: Plan) -> object:
-        if plan.folder is None:
-            return measure(trials[plan.trial], plan)
-        with watch(plan) as on_event:
-            return plan.carry_out(trials[plan.trial], plan.folder, on_event)
-
-    for chain in chains:
-        with suppress(StopIteration):
-            plans = next(chain)
-            while True:
-                plans = chain.send([outcome_of(plan) for plan in plans])
