@@ -27,7 +27,7 @@ from fedext.runtime.result import TimedResult
 from fedext.runtime.settings import EvaluateFn, EventCallback, RunSettings
 from fedext.store.folder import fleet_digests, refuse_taken
 from fedext.strategies import EventStrategy
-from fedext.wire import flower
+from fedext.wire import flower, records
 
 
 def simulate(
@@ -105,6 +105,7 @@ def simulate(
         client_app.following(parts) if parts and isinstance(client_app, OwnClient) else nullcontext(),
         _host(client_app, run_config or {}, node_config or {}, workers, threads) as host,
         flower.server_identity(),
+        records.quick_reading(),
         seeded(derive_seed(seed, "server")),
     ):
         if not isinstance(strategy, EventStrategy):

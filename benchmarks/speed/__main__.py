@@ -16,7 +16,7 @@ from benchmarks.speed.work import WORKS
 
 FLOWER, PFL, BARE, OURS, STOCK = "Flower on Ray", "pfl-research", "A bare loop", "`fedext run`", "The stock app"
 SMALL = ("linear", "mlp", "cnn")
-STRATEGIES = ("fedavg", "fedbuff", "compass", "timelyfl", "asypfl", "fedadm")
+STRATEGIES = ("fedavg", "fedbuff", "compass", "timelyfl", "asypfl", "fedadm", "fedadm-20")
 _ACCURACY_TOLERANCE = 0.03
 _LIMIT_SECONDS = 1800
 
@@ -86,6 +86,7 @@ def main() -> None:
     print_table("Updates a second", small, [STOCK], over(FLOWER))
     print_table("Share of its own code's rate on each core", small, [STOCK], share_of_own)
     print_table("Gradient passes a second", small, STRATEGIES, over(STRATEGIES[0]))
+    print_table("Passes in a task", small, STRATEGIES, lambda name, work: f"{median(name, work, 'per_task'):.0f}")
     print_table("Seconds to the first round", works, peers, over(FLOWER, "first_round"))
     print_table("Accuracy", works, peers, lambda name, work: f"{median(name, work, 'accuracy'):.1%}")
     for name, work in product((OURS, STOCK), small):  # the others are too short to tell

@@ -19,6 +19,7 @@ from fedext.core.errors import SettingError
 Loss: TypeAlias = Callable[[Any, Any], torch.Tensor]
 
 _EVALUATION_BATCH, _TRANSFORMER_BATCH = 256, 32
+_IMAGE_BATCH = 64  # on a CPU, whose caches the activations of more would not fit
 _MOST_OUTPUTS_AT_ONCE = 2**25  # a language model has one for each word of its vocabulary, at each position
 _MOST_OUTPUTS_JOINED, _MOST_OUTPUTS_KEPT = 2**17, 2**28
 _NO_METRICS: Mapping[str, Metric] = MappingProxyType({})
@@ -140,6 +141,8 @@ def all_batches(model: nn.Module, data: Batches) -> Iterator[tuple[Batch, int]]:
     size = _EVALUATION_BATCH
     for (inputs, targets), _ in data.in_order(1) if data.size > 1 else ():
         size = _TRANSFORMER_BATCH if isinstance(inputs, Mapping) else size
+        if isinstance(inputs, torch.Tensor) and inputs.is_cpu and any(type(m) is nn.Conv2d for m in model.modules()):
+            size = _IMAGE_BATCH
         if isinstance(targets, torch.Tensor) and targets.ndim > 1 and not targets.is_floating_point():
             outputs = forward(model, inputs)
             if isinstance(scores := getattr(outputs, "logits", outputs), torch.Tensor):

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedext.grids.footprint import Footprint
@@ -98,15 +97,14 @@ class ForkHost(InProcessHost):
             return
         if not self._footprint.is_that_of(self._app):  # as when the server changes what the clients read
             raise ForkFailed(_KEEPS_STATE)
-        size = max(1, _size_of(self._waiting[needed].request))
+        size = max(1, records.size_of(self._waiting[needed].request))
         room = max(1, MAX_BYTES_AHEAD // size - len(self._sent))
         unsent = (one for one in (needed, *self._waiting) if one not in self._sent)
         queue = list(dict.fromkeys(islice(unsent, room))) if needed not in self._sent or room > 1 else []
-        while queue and forks.idle:
-            # Calls shrink towards the end of a round, so that the forks finish together.
-            most = min(_SECONDS_IN_A_CALL / self._task_seconds, _MAX_BYTES_IN_A_CALL / size, len(queue) / forks.size)
-            count = max(1, int(most))
-            call, queue = queue[:count], queue[count:]
+        most = min(_SECONDS_IN_A_CALL / self._task_seconds, _MAX_BYTES_IN_A_CALL / size)
+        count = max(1, min(int(most), -(-len(queue) // forks.size)))  # so that the forks end a round together
+        for start in range(0, len(queue), count)[: forks.idle]:
+            call = queue[start : start + count]
             forks.call(call, [self._waiting[message_id] for message_id in call])
             self._sent.update(call)
 
@@ -125,10 +123,6 @@ class ForkHost(InProcessHost):
         if self._forks:
             self._forks.close()
         self._forks, self._ahead, self._sent = None, {}, set()
-
-
-def _size_of(request: Message) -> int:
-    return records.payload_bytes(request.content)
 
 
 def _serve(app: ClientApp, footprint: Footprint, jobs: Sequence[Job]) -> tuple[list[Outcome], float]:

@@ -20,7 +20,10 @@ _START_SECONDS = 600
 _RERUNS = 3
 
 
-class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc,name-defined]
+_Pickler: Any = cloudpickle.CloudPickler
+
+
+class _Packer(_Pickler):  # type: ignore[misc]
     """Pickle sends each tensor with all the storage behind it, so a hundred slices would send a data set as often."""
 
     def __init__(self, file: io.BytesIO) -> None:

@@ -2,10 +2,11 @@
 
 import io
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
@@ -149,6 +150,21 @@ def mean_metrics(contents: Sequence[RecordDict], weighted_by_key: str) -> Metric
             shares = np.array(weights) / sum(weights)
             mean[key] = np.sum(np.array(values, dtype=float).T * shares, axis=-1).tolist()
     return mean
+
+
+@contextmanager
+def quick_reading() -> Iterator[None]:
+    """Make `Array.numpy` parse each header once. That is most of what Flower's strategies spend on a small model."""
+
+    def numpy(array: Array) -> Tensor:
+        with suppress(ValueError):  # Flower has its own words for a damaged one
+            if _header_length(array):
+                return view_of(array.data).copy(order="K")
+        return own(array)
+
+    own = Array.numpy
+    with patch.object(Array, "numpy", numpy):
+        yield
 
 
 def view_of(data: bytes) -> Tensor:

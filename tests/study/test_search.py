@@ -15,7 +15,7 @@ from fedext.core.errors import SettingError
 from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.space import final_round
-from fedext.experiment.study import runner
+from fedext.experiment.study import spread
 from fedext.strategies import FedAsync
 from tests.plugin.test_compare_app import APP, PROJECT
 from tests.report.runs import read_csv
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_pages")
 
 
 def spaces(**fields):
-    (comparison,) = runner.prepare(Spec(tune=8, model="linear", **fields)).values()
+    (comparison,) = spread.prepare(Spec(tune=8, model="linear", **fields)).values()
     return {name: comparison.first.space(name) for name in fields["strategies"]}
 
 
@@ -43,7 +43,7 @@ def test_at_most_a_quarter_of_the_runs_repeat_the_leaders(runs, expected):
 
 
 def test_every_strategy_can_be_built_at_both_ends_of_each_of_its_ranges():
-    (comparison,) = runner.prepare(Spec(tune=8, model="linear", strategies=tuple(STRATEGIES))).values()
+    (comparison,) = spread.prepare(Spec(tune=8, model="linear", strategies=tuple(STRATEGIES))).values()
     for space in map(comparison.first.space, STRATEGIES):
         assert "lr" in paths(space)
         for point in ((0,) * len(space.axes), tuple(len(axis.values) - 1 for axis in space.axes)):
@@ -72,14 +72,14 @@ def test_each_strategy_gets_the_same_runs_and_its_leaders_fresh_seeds(small):
 
 def test_a_search_that_is_interrupted_goes_on_to_the_same_result(small, monkeypatch):
     compare(**small, tune=10, out="unbroken")
-    measure, calls = runner.measure, count(1)
+    measure, calls = spread.measure, count(1)
 
     def interrupted(*arguments):
         if next(calls) == 7:
             raise KeyboardInterrupt
         return measure(*arguments)
 
-    monkeypatch.setattr(runner, "measure", interrupted)
+    monkeypatch.setattr(spread, "measure", interrupted)
     with pytest.raises(KeyboardInterrupt):
         compare(**small, tune=10, out="broken")
     compare(**small, tune=10, out="broken", resume=True)

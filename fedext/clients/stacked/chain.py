@@ -80,9 +80,9 @@ def _letter_of(module: nn.Module) -> str:
 
 
 def _is_cross_entropy(loss: Loss, of_logs: bool) -> bool:
-    kinds = [nn.CrossEntropyLoss, *[nn.NLLLoss] * of_logs]
+    kinds: list[type[nn.Module]] = [nn.CrossEntropyLoss, *[nn.NLLLoss] * of_logs]
     functions = [classification_loss, nn.functional.cross_entropy, *[nn.functional.nll_loss] * of_logs]
-    return loss in functions or (type(loss) in kinds and vars(loss) == vars(type(loss)()))
+    return loss in functions or (any(type(loss) is kind and vars(loss) == vars(kind()) for kind in kinds))
 
 
 class _Pass(NamedTuple):
@@ -115,7 +115,7 @@ class _ChainStep(Step):
             if self._learns[layer][0]:
                 self._weights[layer].baddbmm_(change.mT, done.values[layer])
             if self._learns[layer][1]:
-                self._biases[layer].add_(change.sum(1, keepdim=True))
+                self._biases[layer].baddbmm_(self._minus_row, change, alpha=-1)
         return done.losses
 
     def measure(
@@ -213,6 +213,7 @@ class _ChainStep(Step):
         self._factors = (self._stack.rates.each[:count] / -batch_size).to(self._weights[0].dtype).view(-1, 1, 1)
         self._shares = torch.full_like(self._factors, 1 / batch_size)
         self._minus_ones = self._factors.new_full((count, batch_size, 1), -1)
+        self._minus_row = self._minus_ones.view(count, 1, batch_size)
 
 
 def _in_groups(images: torch.Tensor) -> torch.Tensor:

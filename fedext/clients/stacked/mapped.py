@@ -119,6 +119,6 @@ class _AsIfAlone(TorchFunctionMode):
             mask = _Drawn.apply(self._inputs, partial(self._streams.masks, self._count, shape, options["p"], x.dtype))
             return x.mul_(mask) if options["inplace"] else x * mask
         if func is functional.embedding and (padding := options["padding_idx"]) is not None:
-            vectors = func(*args, **{**options, "padding_idx": None})
+            vectors = func(*args, **dict[str, Any](options, padding_idx=None))
             return vectors.where((args[0] != padding % len(args[1])).unsqueeze(-1), vectors.detach())
         return func(*args, **options)

@@ -116,7 +116,7 @@ def _keep_personal(lot: Lot, arrays: Tensors) -> None:
 class Personal(StackedPart):
     """A plain step and then a pull towards the shared model are `personal_step`."""
 
-    serves, models_kept = parts.Personal, 2
+    serves, models_kept = parts.Personal, 1
 
     def __init__(self, lot: Lot) -> None:
         super().__init__(lot)
@@ -138,8 +138,9 @@ class Personal(StackedPart):
 
     def after_step(self, inputs: torch.Tensor, targets: torch.Tensor) -> None:
         self._step.take(inputs, targets)
+        count = inputs.shape[0]
         for name, pull in self._pulls.items():
-            self._arrays[name][: len(inputs)].lerp_(self.lot.stack.arrays[name][: len(inputs)], pull[: len(inputs)])
+            self._arrays[name][:count].lerp_(self.lot.stack.arrays[name][:count], pull[:count])
 
     def finish(self) -> None:
         _keep_personal(self.lot, self._arrays)

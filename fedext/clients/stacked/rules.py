@@ -29,6 +29,11 @@ class SGD:
 
     needs_one_rate = False
 
+    @property
+    def models_kept(self) -> int:
+        """Count the further copies of the weights that each step goes through."""
+        return 2 if self.momentum else 0
+
     def apply(self, weights: Tensors, gradients: Tensors, rates: Rates, memory: dict[str, Any]) -> None:
         for name, gradient in gradients.items():
             if self.weight_decay:
@@ -54,7 +59,7 @@ class Adam:
     amsgrad: bool
     is_decoupled: bool
 
-    needs_one_rate = True
+    needs_one_rate, models_kept = True, 3
 
     def apply(self, weights: Tensors, gradients: Tensors, rates: Rates, memory: dict[str, Any]) -> None:
         own = [weights[name] for name in gradients]
@@ -84,4 +89,4 @@ def rule_of(built: torch.optim.Optimizer) -> Rule | None:
 
 def column(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Shape the first clients' numbers so that each applies to its own array in `like`."""
-    return values[: len(like)].to(like.dtype).view(-1, *[1] * (like.ndim - 1))
+    return values[: like.shape[0]].to(like.dtype).view(-1, *[1] * (like.ndim - 1))

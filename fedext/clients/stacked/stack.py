@@ -1,8 +1,9 @@
 """The models of one stack, what changes their gradients, and what a step on them must offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Stack:
     anchors: dict[str, tuple[torch.Tensor, torch.Tensor]] = field(default_factory=dict)  # each with the mus
     corrections: dict[str, torch.Tensor] = field(default_factory=dict)
     _memory: dict[str, Any] = field(default_factory=dict, init=False)
+    _drifts: dict[int, list[Callable[[], object]]] = field(default_factory=dict, init=False)
 
     @property
     def is_plain(self) -> bool:
@@ -51,12 +53,19 @@ class Stack:
 
     def drift(self, count: int) -> None:
         """Take that share of a plain step which is not the loss's, for the first clients."""
+        if count not in self._drifts:
+            self._drifts = {count: [*self._bound_drifts(count)]}
+        for drift in self._drifts[count]:
+            drift()
+
+    def _bound_drifts(self, count: int) -> Iterator[Callable[[], object]]:
+        """To take these views costs a small model more than to use them."""
         for name, (anchor, mus) in self.anchors.items():
             weights = self.arrays[name][:count]
-            weights.lerp_(anchor[:count], column(self.rates.each * mus, weights))
+            yield partial(weights.lerp_, anchor[:count], column(self.rates.each * mus, weights))
         for name, correction in self.corrections.items():
             weights = self.arrays[name][:count]
-            weights.addcmul_(correction[:count], column(self.rates.each, weights), value=-1)
+            yield partial(weights.addcmul_, correction[:count], column(self.rates.each, weights), value=-1)
 
 
 def norms(arrays: Tensors) -> torch.Tensor:

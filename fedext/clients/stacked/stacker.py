@@ -22,9 +22,10 @@ from fedext.grids.jobs import Job, Outcome
 from fedext.wire import records
 
 # The most clients in a stack, bytes of their weights, and bytes of their activations. A CPU has its caches to fit.
-_LIMITS = {"cpu": (64, 4 * 2**20, 8 * 2**20), "cuda": (256, 2**29, 2**31)}
+_LIMITS = {"cpu": (64, 8 * 2**20, 8 * 2**20), "cuda": (256, 2**29, 2**31)}
+_MOST_IN_A_THREAD = 32  # so that a usual round makes more than one stack
 _FEWEST_WORTH_MAPPING = 4  # with fewer, convolutions gain more from keeping their channels last
-_SMALLEST_FOR_THREADS = 2**18  # bytes: with less to do in each call, threads mostly wait for the interpreter
+_SMALLEST_FOR_THREADS = 2**16  # bytes: with less to do in each call, threads mostly wait for the interpreter
 
 
 class TorchStacker:
@@ -80,7 +81,7 @@ class TorchStacker:
             return None
         size, frozen = min(batch_size, rows.size), frozenset(frozen)
         kind = (size, frozen, rows.form, model.rule.needs_one_rate and rate, *parts, *wishes)
-        most = self._most(size, 1 + sum(part.models_kept for part in parts))
+        most = self._most(size, 1 + model.rule.models_kept + sum(part.models_kept for part in parts))
         return Task(job, kind, most, config, self._data[partition], rows, size, epoch_steps, steps, rate, frozen)
 
     def _parts_of(self, config: Mapping[str, Any]) -> list[type[StackedPart]]:
@@ -88,6 +89,7 @@ class TorchStacker:
 
     def _most(self, batch_size: int, models: int) -> int:
         model, (clients, weights, activations) = self._model, _LIMITS[self._device.type]
+        clients = min(clients, _MOST_IN_A_THREAD) if self.gains_from_threads else clients
         fitting = min(clients, weights // (models * model.bytes), activations // (batch_size * model.bytes_per_example))
         is_turned = isinstance(model.way, Mapped) and model.way.has_channels_last
         return 1 if is_turned and fitting < _FEWEST_WORTH_MAPPING else max(1, fitting)
