@@ -19,6 +19,7 @@ _OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # the next default; without it Ray prints a notice
 }
+_ON_ANY_CLUSTER = ("RAY_USAGE_STATS_ENABLED", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO")
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def local_ray(cpus: int, address: str | None = None) -> Iterator[None]:
                 ray.init(address="local", num_cpus=cpus, include_dashboard=False, logging_level=logging.ERROR)
         else:
             _refuse_unreachable(address)
-            with environment({"RAY_USAGE_STATS_ENABLED": "0"}):
+            with environment({name: _OFFLINE[name] for name in _ON_ANY_CLUSTER}):
                 ray.init(address=address, logging_level=logging.ERROR)
         yield
 

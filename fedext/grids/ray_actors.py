@@ -3,12 +3,12 @@
 import gc
 import io
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, ObjectLostError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedext.core.errors import RunError, SettingError
@@ -49,7 +49,8 @@ def packed(held: object) -> bytes:
 class Actor:
     """Holds one object, such as a ClientApp with its data, for as long as it lives."""
 
-    def __init__(self, held: bytes, path: list[str], sources: bytes, threads: int) -> None:
+    def __init__(self, shipped: list[Any], path: list[str], threads: int) -> None:
+        held, sources = ray.get(shipped)
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         sys.meta_path.append(cloudpickle.loads(sources))
         self._for_life = ExitStack()
@@ -79,13 +80,14 @@ class Actors:
         self._gpus = ray.util.placement_group([{"GPU": 1}] * gpus, "SPREAD") if gpus else None
         # The caller has chosen the count, and a Ray with fewer CPUs would wait for ever.
         remote: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=_RERUNS)(kind)
-        arguments = self._shipped, sys.path, self._sources, threads
+        arguments = [self._shipped, self._sources], sys.path, threads
         self.load = {remote.options(**self._place(index, count, gpus)).remote(*arguments): 0 for index in range(count)}
         self._running: dict[Any, Any] = {}  # Ray's future -> its actor
+        self._calls: dict[Any, tuple[Any, str, tuple[Any, ...]]] = {}  # until the result is taken
 
     def wait_until_ready(self) -> None:
         try:
-            ray.get([actor.ready.remote() for actor in self.load], timeout=_START_SECONDS)
+            ray.get([actor.ready.options(max_task_retries=-1).remote() for actor in self.load], timeout=_START_SECONDS)
         except RayError as error:
             raise RunError(f"The workers did not start: {error}") from None
 
@@ -94,7 +96,7 @@ class Actors:
         actor = min(self.load, key=self.load.__getitem__)
         future = getattr(actor, method).remote(*arguments)
         self.load[actor] += 1
-        self._running[future] = actor
+        self._running[future], self._calls[future] = actor, (actor, method, arguments)
         return future
 
     def finished(self, block: bool) -> list[Any]:
@@ -103,6 +105,25 @@ class Actors:
         for future in futures:
             self.load[self._running.pop(future)] -= 1
         return list(futures)
+
+    def result(self, future: Any, what: str) -> Any:
+        actor, method, arguments = self._calls.pop(future)
+        try:
+            for _ in range(_RERUNS):
+                # Ray uses up a call's retries sooner than it notices that a machine is gone, and moves the actor.
+                with suppress(ActorUnavailableError, ObjectLostError):
+                    return ray.get(future)
+                self.wait_until_ready()
+                future = getattr(actor, method).remote(*arguments)
+            return ray.get(future)
+        except RayTaskError as error:
+            raise RunError(f"A worker failed on {what}: {error.cause!r}\n{error.traceback_str}") from None
+        except RayError as error:
+            raise RunError(f"Workers keep dying on {what}. Use workers=0 to see why. {error}") from None
+
+    def forget(self, future: Any) -> None:
+        """Do without its result."""
+        self._calls.pop(future, None)
 
     def close(self) -> None:
         for actor in self.load:
@@ -121,12 +142,3 @@ class Actors:
 def takes_any_gpu(device: str) -> bool:
     """An actor that is given a GPU sees it alone, as cuda:0. So a higher number can only mean the machine's own."""
     return device in ("auto", "cuda", "cuda:0")
-
-
-def result_of(future: Any, what: str) -> Any:
-    try:
-        return ray.get(future)
-    except RayTaskError as error:
-        raise RunError(f"A worker failed on {what}: {error.cause!r}\n{error.traceback_str}") from None
-    except RayError as error:
-        raise RunError(f"Workers keep dying on {what}. Use workers=0 to see why. {error}") from None

@@ -13,7 +13,7 @@ from flwr.clientapp import ClientApp
 
 from fedext.grids.in_process import MAX_BYTES_AHEAD, InProcessHost, NodeConfig, execute, execute_stack
 from fedext.grids.jobs import Job, Outcome, OwnClient, Stacker, StackMember
-from fedext.grids.ray_actors import Actor, Actors, result_of, takes_any_gpu
+from fedext.grids.ray_actors import Actor, Actors, takes_any_gpu
 from fedext.wire import flower, records
 
 # With a second call waiting, an actor need not idle while the server thinks.
@@ -104,7 +104,7 @@ class RayHost(InProcessHost):
         futures = [
             self._actors.call("execute_stack", [self._parcel(one.job, unsent) for one in members]) for members in stacks
         ]
-        outcomes = [result_of(future, "a stack of tasks") for future in futures]
+        outcomes = [self._actors.result(future, "a stack of tasks") for future in futures]
         self._collect(block=False)
         return outcomes
 
@@ -131,6 +131,8 @@ class RayHost(InProcessHost):
         for future in self._actors.finished(block):
             message_ids = self._running.pop(future, [])
             if nodes := [str(self._nodes[message_id]) for message_id in message_ids if message_id in self._nodes]:
-                outcomes = zip(message_ids, result_of(future, f"node {' or '.join(nodes)}'s task"), strict=True)
+                what = f"node {' or '.join(nodes)}'s task"
+                outcomes = zip(message_ids, self._actors.result(future, what), strict=True)
                 self._ahead |= {message_id: outcome for message_id, outcome in outcomes if message_id in self._nodes}
+            self._actors.forget(future)
         self._feed()

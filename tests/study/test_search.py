@@ -15,7 +15,7 @@ from fedext.core.errors import SettingError
 from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.space import final_round
-from fedext.experiment.study import spread
+from fedext.experiment.study import runner, spread
 from fedext.strategies import FedAsync
 from tests.plugin.test_compare_app import APP, PROJECT
 from tests.report.runs import read_csv
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_pages")
 
 
 def spaces(**fields):
-    (comparison,) = spread.prepare(Spec(tune=8, model="linear", **fields)).values()
+    (comparison,) = runner.prepare(Spec(tune=8, model="linear", **fields)).values()
     return {name: comparison.first.space(name) for name in fields["strategies"]}
 
 
@@ -43,7 +43,7 @@ def test_at_most_a_quarter_of_the_runs_repeat_the_leaders(runs, expected):
 
 
 def test_every_strategy_can_be_built_at_both_ends_of_each_of_its_ranges():
-    (comparison,) = spread.prepare(Spec(tune=8, model="linear", strategies=tuple(STRATEGIES))).values()
+    (comparison,) = runner.prepare(Spec(tune=8, model="linear", strategies=tuple(STRATEGIES))).values()
     for space in map(comparison.first.space, STRATEGIES):
         assert "lr" in paths(space)
         for point in ((0,) * len(space.axes), tuple(len(axis.values) - 1 for axis in space.axes)):

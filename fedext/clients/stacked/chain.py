@@ -80,9 +80,9 @@ def _letter_of(module: nn.Module) -> str:
 
 
 def _is_cross_entropy(loss: Loss, of_logs: bool) -> bool:
-    kinds: list[type[nn.Module]] = [nn.CrossEntropyLoss, *[nn.NLLLoss] * of_logs]
+    modules = [nn.CrossEntropyLoss(), *[nn.NLLLoss()] * of_logs]
     functions = [classification_loss, nn.functional.cross_entropy, *[nn.functional.nll_loss] * of_logs]
-    return loss in functions or (any(type(loss) is kind and vars(loss) == vars(kind()) for kind in kinds))
+    return loss in functions or (any(type(loss) is type(one) and vars(loss) == vars(one) for one in modules))
 
 
 class _Pass(NamedTuple):

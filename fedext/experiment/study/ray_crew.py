@@ -5,7 +5,7 @@ from typing import Any
 
 from fedext.experiment.setup.trial import Trial
 from fedext.experiment.study.spread import run_elsewhere
-from fedext.grids.ray_actors import Actor, Actors, result_of, takes_any_gpu
+from fedext.grids.ray_actors import Actor, Actors, takes_any_gpu
 
 
 class _Runner(Actor):
@@ -32,7 +32,7 @@ class RayCrew:
 
     def finished(self, block: bool) -> list[tuple[Any, Any]]:
         calls = [(future, *self._calls.pop(future)) for future in self._actors.finished(block)]
-        return [(ticket, result_of(future, f"the run of {name}")) for future, ticket, name in calls]
+        return [(ticket, self._actors.result(future, f"the run of {name}")) for future, ticket, name in calls]
 
     def close(self) -> None:
         self._actors.close()
