@@ -13,7 +13,7 @@ import pytest
 
 from fedext.cli import main
 from tests.helpers import assert_same_study
-from tests.processes import wait_until
+from tests.processes import descendants, wait_until
 
 HEAD, OTHER, PORT = "10.78.0.1", "10.78.0.2", 6379
 NODE = f"""
@@ -60,10 +60,12 @@ def ip(line):
     return subprocess.run(["ip", *line.split()], check=True, capture_output=True, text=True).stdout
 
 
-def kill_all_on(host):
-    for pid in ip(f"netns pids {host}").split():
-        with suppress(ProcessLookupError):
-            os.kill(int(pid), signal.SIGKILL)
+def kill_with_descendants(process):
+    if process.poll() is None:
+        for pid in (process.pid, *descendants(process.pid)):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        process.wait()
 
 
 @contextmanager
@@ -74,7 +76,6 @@ def two_hosts():
         for host in hosts:
             ip(f"netns add {host}")
             stack.callback(ip, f"netns delete {host}")
-            stack.callback(kill_all_on, host)
         ip(f"-n {hosts[0]} link add cable type veth peer name cable netns {hosts[1]}")
         for host, address in zip(hosts, (HEAD, OTHER), strict=True):
             for command in (f"addr add {address}/24 dev cable", "link set cable up", "link set lo up"):
@@ -98,8 +99,7 @@ def test_a_study_that_loses_a_machine_gives_the_results_of_one(tmp_path, monkeyp
         environment |= {"PYTHONUNBUFFERED": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
         with (tmp_path / log).open("w") as file:
             process = subprocess.Popen(command, env=environment, stdout=file, stderr=file, cwd=tmp_path)
-        stack.callback(process.wait)
-        stack.callback(kill_all_on, host)
+        stack.callback(kill_with_descendants, process)
         return process
 
     def assert_soon(condition, log):
@@ -110,13 +110,14 @@ def test_a_study_that_loses_a_machine_gives_the_results_of_one(tmp_path, monkeyp
         start(head, f"exec {node} {HEAD} {short}", "head.log")
         assert_soon(lambda: "runtime started" in (tmp_path / "head.log").read_text(), "head.log")
         without_project = f"mount -t tmpfs none {shlex.quote(str(project))}"
-        start(other, f"{without_project} && exec {node} {OTHER}", "other.log", OTHER_MACHINES_MARKS=str(tmp_path))
+        line = f"{without_project} && exec {node} {OTHER}"
+        doomed = start(other, line, "other.log", OTHER_MACHINES_MARKS=str(tmp_path))
         assert_soon(lambda: "runtime started" in (tmp_path / "other.log").read_text(), "other.log")
         command = [sys.executable, "-m", "fedext", "compare", "project/study.toml", "--out", "there"]
         study = start(head, f"exec {shlex.join(command)} --ray-address {HEAD}:{PORT}", "study.log")
         assert_soon(lambda: (tmp_path / "under-way").exists() or study.poll() is not None, "study.log")
         assert study.poll() is None, (tmp_path / "study.log").read_text()
-        kill_all_on(other)
+        kill_with_descendants(doomed)
         assert study.wait(600) == 0, (tmp_path / "study.log").read_text()
 
     assert_same_study(tmp_path / "here", tmp_path / "there", files=14)
