@@ -51,7 +51,8 @@ def test_our_augmentation_is_torchvisions_bit_for_bit(how, absent):
         return torch.stack([transform(torch.randn(3, 16, 25)) for _ in range(30)])
 
     steps = {"crop": v2.RandomCrop((16, 25), 2), "flip": v2.RandomHorizontalFlip()}
-    ours, theirs = Recipe("cnn", (3, 16, 25), 10)._transform(how), v2.Compose([steps[name] for name in how.split("-")])
+    ours = Recipe("cnn", (3, 16, 25), 10)._augmentation(how)
+    theirs = v2.Compose([steps[name] for name in how.split("-")])
     assert torch.equal(draws(ours), draws(theirs))
 
 
