@@ -1,4 +1,4 @@
-"""Runs every contender in a process of its own, in turn, and prints the medians."""
+"""Runs every contender in a process of its own, in turn, and prints the medians. SPEED_DEVICE=cuda takes a GPU."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from pathlib import Path
 
-from benchmarks.speed.work import WORKS
+from benchmarks.speed.work import DEVICE, WORKS
 
 FLOWER, PFL, BARE, OURS, STOCK = "Flower on Ray", "pfl-research", "A bare loop", "`fedext run`", "The stock app"
 SMALL = ("linear", "mlp", "cnn")
@@ -21,14 +21,14 @@ _ACCURACY_TOLERANCE = 0.03
 _LIMIT_SECONDS = 1800
 
 
-def contenders(work: str, flower_python: str, pfl_python: str) -> dict[str, tuple[str, ...]]:
+def contenders(work: str, arguments: argparse.Namespace) -> dict[str, tuple[str, ...]]:
     own = {STOCK: (sys.executable, "on_simulate"), **{name: (sys.executable, "passes", name) for name in STRATEGIES}}
     return {
-        FLOWER: (flower_python, "on_flower"),
+        FLOWER: (arguments.flower_python, "on_flower", *([] if DEVICE == "cpu" else [str(arguments.actors)])),
         OURS: (sys.executable, "on_fedext_run"),
-        PFL: (pfl_python, "on_pfl"),
+        **({PFL: (arguments.pfl_python, "on_pfl")} if arguments.pfl_python else {}),
         BARE: (sys.executable, "bare"),
-        **(own if work in SMALL else {}),
+        **(own if work in SMALL and DEVICE == "cpu" else {}),
     }
 
 
@@ -59,13 +59,14 @@ def print_table(title: str, works: Iterable[str], names: Sequence[str], cell: Ca
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("flower_python")
-    parser.add_argument("pfl_python")
+    parser.add_argument("pfl_python", nargs="?")
+    parser.add_argument("--actors", type=int, default=8, help="how many of Flower's share a GPU")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     arguments = parser.parse_args()
     works, runs = arguments.works, dict[tuple[str, str], list[dict[str, float]]]()
     for _, work in product(range(arguments.repeats), works):
-        for name, command in contenders(work, arguments.flower_python, arguments.pfl_python).items():
+        for name, command in contenders(work, arguments).items():
             runs.setdefault((name, work), []).append(result := measure(*command, work=work))
             print(f"{work}, {name}: {result}", file=sys.stderr, flush=True)
 
@@ -81,7 +82,8 @@ def main() -> None:
     def share_of_own(name: str, work: str) -> str:
         return f"{median(name, work) / median(name, work, 'own_rate') / len(os.sched_getaffinity(0)):.0%}"
 
-    peers, small = (FLOWER, PFL, BARE, OURS), [work for work in works if work in SMALL]
+    peers = [name for name in (FLOWER, PFL, BARE, OURS) if (name, works[0]) in runs]
+    small = [work for work in works if (STOCK, work) in runs]
     print_table("Updates a second", works, peers, over(FLOWER))
     print_table("Updates a second", small, [STOCK], over(FLOWER))
     print_table("Share of its own code's rate on each core", small, [STOCK], share_of_own)

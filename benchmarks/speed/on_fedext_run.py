@@ -9,7 +9,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.speed.stopwatch import Stopwatch
-from benchmarks.speed.work import BATCH, WORKS, Work
+from benchmarks.speed.work import BATCH, DEVICE, WORKS, Work
 from fedext.cli import main
 from fedext.store.folder import RunFolder
 
@@ -23,7 +23,7 @@ def run(work: Work, on_version: Callable[[int], None], *more: str) -> float:
         if event["kind"] == "aggregate":
             on_version(len(event["nodes"]))
 
-    options = {**work.options, "partition": "iid", "evaluate-every": 0, "clients": work.clients}
+    options = {**work.options, "partition": "iid", "evaluate-every": 0, "clients": work.clients, "device": DEVICE}
     options |= {"concurrency": work.cohort, "local-steps": work.steps, "batch-size": BATCH, "lr": work.rate}
     with tempfile.TemporaryDirectory() as out, patch.object(RunFolder, "append", watched):
         if main(["run", "--out", out, *(f"--{name}={value}" for name, value in options.items()), *more]):

@@ -1,4 +1,4 @@
-"""The stock app in Flower's Ray simulation, with an actor for each core."""
+"""The stock app in Flower's Ray simulation, with an actor for each core. The variant is how many share a GPU."""
 
 import sys
 from typing import Any
@@ -20,5 +20,5 @@ def main(grid: Grid, context: Context) -> None:
 
 
 if __name__ == "__main__":
-    resources: Any = {"client_resources": {"num_cpus": 1, "num_gpus": 0}}
+    resources: Any = {"client_resources": {"num_cpus": 1, "num_gpus": 1 / int(sys.argv[2]) if sys.argv[2:] else 0}}
     run_simulation(server_app, client_app, WORKS[sys.argv[1]].clients, backend_config=resources)

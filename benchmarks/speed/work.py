@@ -20,6 +20,8 @@ from fedext.tasks.loaders.text import LENGTH, from_windows
 from fedext.tasks.models import MODELS
 
 BATCH = 10
+DEVICE = os.getenv("SPEED_DEVICE", "cpu")
+_MORE_ROUNDS = 1 if DEVICE == "cpu" else 3
 DATA_DIR = Path(os.getenv("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 TICKETS, PRETRAINED = Path(__file__).parents[2] / "examples/tickets.csv", "sentence-transformers/all-MiniLM-L6-v2"
 _FASHION: dict[str, object] = {"dataset": "fashion-mnist", "data-dir": DATA_DIR}
@@ -91,7 +93,7 @@ class Work:
     augmentation: Augmentation | None = None
 
     def model(self) -> nn.Module:
-        return self.build(self.data().input_shape, self.data().classes).train()
+        return self.build(self.data().input_shape, self.data().classes).to(DEVICE).train()
 
     def first_model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -101,7 +103,7 @@ class Work:
         """Return a client's inputs, its targets, and the order of those that one update goes through."""
         x, y = _partitions(self.data, self.clients)[client]
         epochs = -(-self.steps * BATCH // len(y))
-        return x, y, torch.cat([torch.randperm(len(y)) for _ in range(epochs)])[: self.steps * BATCH]
+        return x, y, torch.cat([torch.randperm(len(y), device=DEVICE) for _ in range(epochs)])[: self.steps * BATCH]
 
     def varied(self, images: torch.Tensor) -> torch.Tensor:
         """One image at a time, as a data set with torchvision's transforms does it."""
@@ -118,13 +120,14 @@ class Work:
 
     @torch.no_grad()
     def accuracy(self, model: nn.Module) -> float:
-        x, y = self.data().test.tensors
+        x, y = (tensor.to(DEVICE) for tensor in self.data().test.tensors)
         return float((model.eval()(x).argmax(1) == y).float().mean())
 
 
 @cache
 def _partitions(data: Callable[[], Data], clients: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    return [data().train[list(part.indices)] for part in share_out(data(), "iid", clients, seed=0)[0]]
+    parts = (data().train[list(part.indices)] for part in share_out(data(), "iid", clients, seed=0)[0])
+    return [(x.to(DEVICE), y.to(DEVICE)) for x, y in parts]
 
 
 def travelling(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -138,7 +141,7 @@ def _built_in(name: str, rounds: int, options: Mapping[str, object] = _FASHION, 
 
 _DROPOUT = _FASHION | {"model": f"{__name__}:with_dropout"}
 _LORA = {"dataset": TICKETS, "text-column": "message", "label": "team", "model": f"hf:{PRETRAINED}", "lora-rank": 8}
-WORKS = {
+_WORKS = {
     "linear": _built_in("linear", 30),
     "mlp": _built_in("mlp", 16),
     "cnn": _built_in("cnn", 12),
@@ -151,3 +154,4 @@ WORKS = {
     "lstm": _built_in("lstm", 3, {"dataset": f"{__name__}:characters"}, data=characters, cohort=6, rate=1.0),
     "lora": Work(Adapted, 3, _LORA, tickets, clients=10, cohort=6, rate=0.001, optimizer=torch.optim.Adam),
 }
+WORKS = {name: replace(work, rounds=work.rounds * _MORE_ROUNDS) for name, work in _WORKS.items()}
