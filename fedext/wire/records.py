@@ -44,9 +44,27 @@ def decode(record: ArrayRecord) -> dict[str, Tensor]:
     return {name: _view(array) for name, array in entries(record).items()}
 
 
+def decode_distinct(models: Sequence[ArrayRecord]) -> tuple[list[dict[str, Tensor]], list[int]]:
+    """Decode only once the records that share their bytes. Also return the place of each record among these."""
+    marks = [(*own, *[id(array.data) for array in own.values()]) for own in map(entries, models)]
+    distinct = dict(zip(marks, models, strict=True))
+    places = {mark: place for place, mark in enumerate(distinct)}
+    return [decode(model) for model in distinct.values()], [places[mark] for mark in marks]
+
+
 def encode(arrays: Arrays) -> ArrayRecord:
     """Give what `Array(ndarray)` does. For small arrays, most of its time goes into the header."""
     return record_like(_NO_ARRAYS, {name: _encoded(array) for name, array in arrays.items()})
+
+
+def encode_rows(stacked: Arrays, count: int) -> list[ArrayRecord]:
+    """Return a record for each index of the arrays' first dimension."""
+    rows: list[dict[str, Array]] = [{} for _ in range(count)]
+    for name, array in stacked.items():
+        blank, values = _blank(array.dtype, array.shape[1:]), np.ascontiguousarray(array).reshape(count, -1)
+        for row, own in zip(rows, values.view(np.uint8), strict=True):
+            row[name] = shallow_copy(blank, data=b"".join((blank.data, own.data)))
+    return [record_like(_NO_ARRAYS, row) for row in rows]
 
 
 def encode_like(arrays: Arrays, model: Arrays) -> ArrayRecord:
@@ -208,7 +226,13 @@ def _header_length(array: Array) -> int:
 
 
 def _npy_header_length(data: bytes) -> int:
-    return min(10 + int.from_bytes(data[8:10], "little"), len(data)) if data.startswith(_NPY_1_0) else 0
+    length = _length_after(data[:10])
+    return length if length <= len(data) else len(data)
+
+
+@lru_cache(maxsize=256)
+def _length_after(start: bytes) -> int:
+    return 10 + int.from_bytes(start[8:], "little") if start.startswith(_NPY_1_0) else 0
 
 
 @lru_cache(maxsize=4096)

@@ -231,9 +231,12 @@ def test_a_subclass_is_stacked_unless_it_has_a_hand_in_the_task():
         Calling().stacker()
 
 
-def test_dropout_on_a_gpu_is_left_to_the_plain_path(gpu):
-    with pytest.raises(SettingError, match="random numbers on a GPU"):
-        TorchClient(dropping, datasets(), device=gpu, stack=True).stacker()
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="The pretend GPU has no random numbers of its own.")
+@pytest.mark.parametrize("augmented", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_real_gpu_draws_the_same_masks_in_a_stack(kind, augmented, agree):
+    data = [Augmented(own, Augmentation(True, True)) if augmented else own for own in datasets(torch.float64)]
+    agree(KINDS[kind], data=data, device="cuda")
 
 
 class Traffic(TorchFunctionMode):

@@ -182,8 +182,8 @@ class _ChainStep(Step):
             losses = logs.gather(2, labels).mean((1, 2)).neg_()
         return losses, logs.exp().scatter_add_(2, labels, self._minus_ones).mul_(factors)
 
-    def _masks(self, shape: tuple[int, ...], dropped: float, like: torch.Tensor) -> torch.Tensor:
-        return self._stack.streams.masks(self._shape[0], shape, dropped, like.dtype)
+    def _masks(self, shape: tuple[int, ...], dropped: float, like: torch.Tensor, fuses: bool = True) -> torch.Tensor:
+        return self._stack.streams.masks(self._shape[0], shape, dropped, like, fuses)
 
     @torch.enable_grad()
     def _convolve(self, inputs: torch.Tensor, is_training: bool) -> torch.Tensor:
@@ -195,8 +195,8 @@ class _ChainStep(Step):
             elif not isinstance(module, nn.Dropout | nn.Dropout2d):
                 x = module(x)
             elif is_training:
-                sides = x.shape[2:] if isinstance(module, nn.Dropout) else (1, 1)
-                x = x * _in_groups(self._masks((size, x.shape[1] // count, *sides), module.p, x))
+                sides = x.shape[2:] if (fuses := isinstance(module, nn.Dropout)) else (1, 1)
+                x = x * _in_groups(self._masks((size, x.shape[1] // count, *sides), module.p, x, fuses))
         return torch.unflatten(x, 1, (count, -1)).transpose(0, 1).flatten(2)
 
     def _narrow(self, count: int, batch_size: int) -> None:

@@ -72,8 +72,6 @@ class StackableModel:
             self.rule = _rule_of(optimizer, self._model)
             with _refusing_errors():
                 self._alone, draws = self._try_alone(build, optimizer)
-                if draws and device.type == "cuda":
-                    raise CannotStack("its model draws random numbers on a GPU, where a task cannot have a generator")
                 self.build_draws = self._count_draws(build) if draws or sample.augmentation else None
                 self.way = self._fastest_way(draws)
 

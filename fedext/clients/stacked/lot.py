@@ -41,13 +41,14 @@ class Lot:
     def __init__(self, model: StackableModel, tasks: Sequence[Task], device: torch.device) -> None:
         self._started = time.perf_counter()
         self.model, self.tasks, self.device, self.frozen = model, tasks, device, tasks[0].frozen
-        sent = [records.decode(records.model_of(task.job.request)[1]) for task in tasks]
+        sent, versions = records.decode_distinct([records.model_of(task.job.request)[1] for task in tasks])
+        chosen = torch.tensor(versions).to(device, non_blocking=True)
         if any(arrays.keys() != model.state.keys() for arrays in sent):
             raise ValueError("the request's arrays are not the model's")
         streams = Streams([task.job.seed for task in tasks], model.build_draws or 0)
         self.feed = Feed([task.rows for task in tasks], streams, device)
         self.stack = Stack(
-            self.stacked(sent, model.state),
+            {name: array.index_select(0, chosen) for name, array in self.stacked(sent, model.state).items()},
             [name for name in model.trainable if name not in self.frozen],
             Rates(self.each(task.rate for task in tasks), tasks[0].rate),
             *(streams, any(task.rows.has_padding for task in tasks), model.rule, model.clip_norm),
@@ -106,13 +107,13 @@ class Lot:
             for name, like in tensors.items()
             if like.is_floating_point()
         }
-        uploaded = {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        uploads = records.encode_rows({name: t.numpy(force=True) for name, t in tensors.items()}, len(self.tasks))
         self.report(keys.COMPUTE_SECONDS, [(time.perf_counter() - self._started) / len(self.tasks)] * len(self.tasks))
         outcomes = []
         for row, (task, metrics) in enumerate(zip(self.tasks, self.metrics, strict=True)):
-            arrays = {} if task.config.get(keys.PROBE) else {name: array[row, ...] for name, array in uploaded.items()}
+            arrays = records.encode({}) if task.config.get(keys.PROBE) else uploads[row]
             request = task.job.request
-            named = {records.model_of(request)[0]: records.encode(arrays), "metrics": records.metric_record(metrics)}
+            named = {records.model_of(request)[0]: arrays, "metrics": records.metric_record(metrics)}
             outcomes.append(Outcome(Message(records.content_of(named), reply_to=request), self.states.get(row)))
         return outcomes
 

@@ -116,7 +116,8 @@ class _AsIfAlone(TorchFunctionMode):
         if func in _DROPOUTS and options["training"] and 0 < options["p"] < 1:
             x, varied = args[0], _DROPOUTS[func] or args[0].ndim
             shape = [*x.shape[:varied], *[1] * (x.ndim - varied)]
-            mask = _Drawn.apply(self._inputs, partial(self._streams.masks, self._count, shape, options["p"], x.dtype))
+            fuses = func is functional.dropout and not options["inplace"]
+            mask = _Drawn.apply(self._inputs, partial(self._streams.masks, self._count, shape, options["p"], x, fuses))
             return x.mul_(mask) if options["inplace"] else x * mask
         if func is functional.embedding and (padding := options["padding_idx"]) is not None:
             vectors = func(*args, **dict[str, Any](options, padding_idx=None))
