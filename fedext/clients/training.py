@@ -131,10 +131,15 @@ def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]
         with autocast():
             part.finish()
     # A batch that is empty, or all padding, has no mean. Reading the losses also waits for a GPU.
-    known = [loss for loss in map(float, losses) if not math.isnan(loss)]
+    known = [loss for loss in _read(losses) if not math.isnan(loss)]
     training.metrics[keys.LOCAL_STEPS] = len(losses)
     training.metrics[keys.TRAIN_LOSS] = sum(known) / len(known) if known else math.nan
     training.metrics[keys.COMPUTE_SECONDS] = time.perf_counter() - started
+
+
+def _read(losses: Sequence[torch.Tensor]) -> list[float]:
+    """All at once, since each read is a round trip to a GPU."""
+    return torch.stack([loss.reshape(()) for loss in losses]).tolist() if losses else []
 
 
 def _time_after(loss: torch.Tensor) -> float:

@@ -44,6 +44,8 @@ def _seed_torch(torch: Any, seed: int, restore: ExitStack) -> None:
     if torch.cuda.is_initialized():
         generators += torch.cuda.default_generators
     elif torch.cuda.is_available():
+        # A seed waits for CUDA to start, and only the latest seed counts. So a block must put back the one around it.
+        restore.callback(torch.cuda.manual_seed_all, torch.initial_seed())
         torch.cuda.manual_seed_all(seed)
     for generator in generators:
         restore.callback(generator.set_state, generator.get_state())

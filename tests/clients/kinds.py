@@ -155,9 +155,15 @@ def _logits(outputs, targets):
     return cross_entropy(outputs.logits, targets)
 
 
+def data_parallel():
+    model = nn.DataParallel(mlp()).cpu()
+    model.device_ids = []  # as on a machine without a GPU
+    return model
+
+
 KINDS = {
     "batch norm": Kind(normed),
-    "DataParallel": Kind(lambda: nn.DataParallel(mlp())),
+    "DataParallel": Kind(data_parallel),
     "compiled": Kind(lambda: torch.compile(mlp(), backend="eager")),
     "tied weights": Kind(Tied, padded_words, by_hand=next_words),
     "weight norm": Kind(partial(mlp, parametrizations.weight_norm)),

@@ -205,7 +205,7 @@ def test_random_features_outside_the_state_dict_are_drawn_once_for_the_run(excha
 
         def forward(self, x):
             seen.add(str(self.features[0].tolist()))
-            return super().forward(x @ torch.as_tensor(self.features[0]).float())
+            return super().forward(x @ torch.as_tensor(self.features[0]).to(x))
 
     server, nodes = (TorchClient(Features, [kinds.points()] * 2, exchange=exchange) for _ in range(2))
     play(

@@ -17,6 +17,7 @@ from torch.utils.data import TensorDataset
 from fedext import Fleet
 from fedext.clients import TorchClient
 from fedext.grids.local_ray import local_ray
+from fedext.grids.seeding import seeded
 from fedext.strategies import FedAsync, FedBuff
 from tests.helpers import client, play
 from tests.processes import descendants, wait_until
@@ -170,6 +171,32 @@ def run_python(code):
         [sys.executable, "-c", textwrap.dedent(code)], cwd=root, capture_output=True, text=True, timeout=300
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_gpu_that_has_yet_to_start_is_left_with_the_seed_of_the_block_around(monkeypatch):
+    seeds = []
+    for name, value in {"is_available": lambda: True, "is_initialized": bool, "manual_seed_all": seeds.append}.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    with seeded(7):
+        with seeded(0):
+            assert seeds[-1] == 0
+        assert seeds[-1] == 7
+
+
+@pytest.mark.broad
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="The pretend GPU has no random numbers of its own.")
+def test_the_task_that_starts_a_real_gpu_draws_as_it_would_later():
+    run_python("""
+        import torch
+        from fedext.clients import TorchClient
+        from fedext.strategies import FedBuff
+        from tests.clients.test_stacked_kinds import CONFIG, datasets, dropping
+        from tests.helpers import play
+
+        app = TorchClient(dropping, datasets()[:1], device="cuda", stack=False)
+        first, second = (play(FedBuff(1), [1], app, app.initial_arrays(), CONFIG, num_rounds=1) for _ in range(2))
+        assert all((array == second.arrays[name]).all() for name, array in first.arrays.items())
+    """)
 
 
 @pytest.mark.broad

@@ -30,7 +30,7 @@ def layers_of(model: nn.Module) -> list[tuple[str, nn.Module]] | None:
     """Return each with the prefix of its arrays. It is a guess, which a trial must confirm."""
     root, layers = nn.Sequential(copy.deepcopy(model)), list[tuple[str, nn.Module]]()
     try:
-        node = next(reversed(fx.Tracer().trace(root).nodes)).args[0]
+        node = [*fx.Tracer().trace(root).nodes][-1].args[0]
         while node.op != "placeholder":
             layers.insert(0, _layer_of(node, root))
             node = node.args[0]
