@@ -16,7 +16,7 @@ WARM := 1.40.0 1.41.0
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-broad test-slow test-oldest test-grpc test-flowers test-wheel claims bench docs lint install
+.PHONY: demo test test-broad test-slow test-cluster test-oldest test-grpc test-flowers test-wheel claims bench docs lint install
 
 demo: $(INSTALLED)
 	$(BIN)/fedext compare
@@ -28,7 +28,11 @@ test-broad: $(INSTALLED)
 	$(PYTEST) -m "broad and not slow"
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m slow --durations 10
+	$(PYTEST) -m slow --durations 10 --ignore tests/grids/test_cluster.py
+
+# By itself, since Ray takes a machine that is starved of time for a dead one.
+test-cluster: $(INSTALLED)
+	$(BIN)/pytest tests/grids/test_cluster.py
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/python -m pytest tests/plugin tests/runtime/test_subclasses.py tests/runtime/test_real_time.py \

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 
@@ -50,7 +50,9 @@ def measure(python: str, module: str, *variant: str, work: str) -> dict[str, flo
     return result | {"first_round": result["first_round_at"] - started}
 
 
-def print_table(title: str, works: Iterable[str], names: Sequence[str], cell: Callable[[str, str], str]) -> None:
+def print_table(title: str, works: Sequence[str], names: Sequence[str], cell: Callable[[str, str], str]) -> None:
+    if not works:
+        return
     print(f"\n| {title} | {' | '.join(names)} |\n|{'---|' * (len(names) + 1)}")
     for work in works:
         print(f"| {work} | {' | '.join(cell(name, work) for name in names)} |")

@@ -34,6 +34,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux fork
 @pytest.fixture
 def on_cores(monkeypatch):
     """Fork at once, on so many cores."""
+    if torch.cuda.is_initialized():
+        pytest.skip("An earlier test has used the GPU, and so this process does not fork.")
     monkeypatch.setattr(fork_host, "WARM_UP_SECONDS", 0)
     monkeypatch.setattr(fork_host, "_SHORTEST_WORTH_SENDING", 0)
     monkeypatch.setattr(spread, "WARM_UP_SECONDS", 0)
