@@ -19,6 +19,7 @@ from fedext.clients.losses import Loss, all_batches, classification_loss, placed
 from fedext.clients.metrics import Metric
 from fedext.clients.models import copy_of
 from fedext.clients.mods import compression_mod
+from fedext.clients.products import quick_products
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
 from fedext.clients.stepping import PlainSGD, StepOptions
@@ -202,7 +203,7 @@ class TorchClient(ClientApp):
             state=context.state,
             received=unpacked(records.array_records(message.content).get(keys.ATTACHMENTS), model, device),
         )
-        with self._models.guarding(device):
+        with self._models.guarding(device), quick_products(model):
             return run_task(training, self._parts).reply(message)
 
     def _evaluate(self, message: Message, context: Context) -> Message:
