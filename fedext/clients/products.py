@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from torch import nn
@@ -34,7 +35,7 @@ def is_slow_with_mkl() -> bool:
     return has_both and is_wide and described.exists() and "AuthenticAMD" in described.read_text()
 
 
-def _gains(layer: nn.Module) -> bool:
+def _gains(layer: nn.Module) -> TypeGuard[nn.Linear]:
     if type(layer) is not nn.Linear or "forward" in vars(layer) or type(weight := layer.weight) is not nn.Parameter:
         return False
     is_usual = weight.is_cpu and weight.dtype == torch.float32 and weight.layout == torch.strided
