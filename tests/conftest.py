@@ -58,6 +58,8 @@ def gpu():
 
     from tests.pretend_cuda import pretend_cuda
 
+    if torch.cuda.is_available():
+        torch.cuda.init()  # before a test hides it from the processes that it starts
     with nullcontext() if torch.cuda.is_available() else pretend_cuda():
         yield "cuda"
 

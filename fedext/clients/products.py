@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 _FEWEST_WEIGHTS, _FEWEST_ROWS = 2**16, 64  # with less, oneDNN's setting up costs more than it gains
+_MOST_WEIGHTS = 2**22  # each call copies them, which costs a language model's last layer more than it gains
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def _gains(layer: nn.Module) -> TypeGuard[nn.Linear]:
     if type(layer) is not nn.Linear or "forward" in vars(layer) or type(weight := layer.weight) is not nn.Parameter:
         return False
     is_usual = weight.is_cpu and weight.dtype == torch.float32 and weight.layout == torch.strided
-    return is_usual and weight.numel() >= _FEWEST_WEIGHTS and not weight.requires_grad
+    return is_usual and _FEWEST_WEIGHTS <= weight.numel() <= _MOST_WEIGHTS and not weight.requires_grad
 
 
 def _as_convolution(layer: nn.Linear, input: torch.Tensor) -> torch.Tensor:

@@ -43,6 +43,13 @@ def test_a_layer_that_trains_or_has_a_forward_of_its_own_is_left_alone(convoluti
     assert not convolutions.called
 
 
+@pytest.mark.parametrize("outputs", [255, 16_385])
+def test_so_is_a_small_layer_and_one_as_large_as_a_vocabulary(outputs, convolutions):
+    with products.quick_products(layer := nn.Linear(256, outputs).requires_grad_(False)):
+        layer(torch.ones(64, 256))
+    assert not convolutions.called
+
+
 @pytest.mark.parametrize("exchange", ["all", "trainable"])
 @pytest.mark.parametrize("told", [{}, INSTRUCTIONS["personal"], INSTRUCTIONS["ends"]], ids=str)
 def test_a_task_changes_by_rounding_only(told, exchange, convolutions, monkeypatch):
