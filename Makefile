@@ -30,7 +30,7 @@ test-broad: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(PYTEST) -m slow --durations 10 --ignore tests/grids/test_cluster.py
 
-# By itself, since Ray takes a machine that is starved of time for a dead one.
+# By itself, since it has not been shown to be safe beside other tests.
 test-cluster: $(INSTALLED)
 	$(BIN)/pytest tests/grids/test_cluster.py
 
