@@ -64,7 +64,8 @@ bench: $(FLOWER)/.installed $(PFL)/.installed
 	$(BIN)/python -m benchmarks.server_memory --modes virtual
 
 docs: $(INSTALLED)
-	$(BIN)/python docs/options.py
+	$(BIN)/python -m docs.generate
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from docs import options
+from docs import generate
 from fedext import strategies
 from fedext.cli import main
 from fedext.store.folder import read_events
@@ -104,7 +104,6 @@ def test_the_fine_tuning_command_learns_and_its_adapter_answers(tmp_path):
         assert event["bytes"] == pytest.approx(4 * weights, rel=0.01)
 
 
-def test_the_table_of_options_is_the_one_that_their_declarations_give():
-    page = options.PAGE.read_text()
-    assert "`--lr RATE`" in page
-    assert options.with_table(page) == page, "run: make docs"
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_what_is_made_from_the_code_is_up_to_date(page):
+    assert generate.filled(page) == page.read_text(), "run: make docs"
