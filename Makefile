@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The demo needs only what a user installs. All else also needs the tools for development.
+USABLE := .venv/.usable
 INSTALLED := .venv/.installed
+# pip would compile every module, though few are ever imported.
+PIP := $(BIN)/python -m pip install --no-compile --constraint constraints.txt
 # Many tests only wait, so three workers suit two cores.
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
@@ -16,9 +20,9 @@ WARM := 1.40.0 1.41.0
 FLOWER := .venv/flwr-1.42.0
 PFL := .venv/pfl-0.6.0
 
-.PHONY: demo test test-broad test-slow test-cluster test-oldest test-grpc test-flowers test-wheel claims bench docs lint install
+.PHONY: demo test test-broad test-slow test-cluster test-oldest test-grpc test-flowers test-wheel claims bench docs tutorials lint install
 
-demo: $(INSTALLED)
+demo: $(USABLE)
 	$(BIN)/fedext compare
 
 test: $(INSTALLED)
@@ -67,6 +71,10 @@ docs: $(INSTALLED)
 	$(BIN)/python -m docs.generate
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
+tutorials: $(INSTALLED)
+	$(BIN)/python -m docs.follow
+	$(BIN)/python -m docs.diagrams
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -75,11 +83,17 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fedext needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+
+$(USABLE): pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable .
 	touch $@
+
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) --editable ".[dev]"
+	touch $@ $(USABLE)
 
 # .venv/PACKAGE-VERSION has that package with its own dependencies. PyTorch and the rest are borrowed from .venv.
 .venv/%/.installed: $(INSTALLED)

@@ -9,6 +9,7 @@ one of `_TABLES`.
 The result is committed, so that the reference can be read without building the site.
 """
 
+import argparse
 import inspect
 import pkgutil
 import re
@@ -16,6 +17,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from docs.links import DOCS, with_links
+from fedext.cli import make_parser
+from fedext.cli.options import Parser
+from fedext.experiment.options.names import DEFAULTS, Defaults
 from fedext.experiment.options.spec import OPTIONS
 
 _PART = re.compile(r"^<!-- made from (.+?) -->\n.*?^<!-- end -->$", re.S | re.M)
@@ -32,7 +36,42 @@ def _options() -> Iterator[str]:
             yield f"| {flag} | {meaning} | {usual} | {_LISTS[option.lists]} |"
 
 
-_TABLES: dict[str, Callable[[], Iterator[str]]] = {"the options": _options}
+def commands(parser: Parser) -> Iterator[Parser]:
+    """Yield the parser of each command, and of those below it."""
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command in action.choices.values():
+                yield command
+                yield from commands(command)
+
+
+def _commands() -> Iterator[str]:
+    for parser in commands(make_parser()):
+        examples = "\n".join(f"# {purpose}\n{line}" for purpose, line in parser.examples.items())
+        yield f"\n## {parser.prog}\n\n{parser.summary}\n\n```sh\n{examples}\n```\n"
+        has_options = any(action.dest == "experiment" for action in parser._actions)
+        for action in parser._actions:
+            if action.help and action.dest != "help" and not (has_options and action.dest in OPTIONS):
+                value = "" if action.nargs == 0 else action.metavar or action.dest.upper()
+                yield f"- `{' '.join([*action.option_strings, str(value)]).strip()}`: {action.help}."
+        if has_options:
+            yield "- The [options of an experiment](options.md)."
+
+
+def _defaults() -> Iterator[str]:
+    yield "| Data set | Model | Clients | Steps | Batch | Rate |\n|---|---|---|---|---|---|"
+    rows = {f"`{name}`": usual for name, usual in DEFAULTS.items() if usual != Defaults()} | {"Any other": Defaults()}
+    for name, usual in rows.items():
+        model = f"`{usual.model}`" if usual.model else "`cnn` for images, or else `mlp`"
+        clients = usual.clients or "One for each owner, or else 10"
+        yield f"| {name} | {model} | {clients} | {usual.local_steps} | {usual.batch_size} | {usual.lr:g} |"
+
+
+_TABLES: dict[str, Callable[[], Iterator[str]]] = {
+    "the commands": _commands,
+    "the defaults": _defaults,
+    "the options": _options,
+}
 
 
 def filled(page: Path) -> str:

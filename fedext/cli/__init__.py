@@ -31,12 +31,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _main(argv)
 
 
-def _main(argv: Sequence[str] | None) -> int:
-    parser = Parser(prog="fedext", description="Federated learning on slow, unequal devices, simulated or real.")
+def make_parser() -> Parser:
+    examples = {"Run the demo": "fedext compare", "See a command's options and examples": "fedext run --help"}
+    parser = Parser("federated learning on slow, unequal devices, simulated or real", examples, prog="fedext")
     parser.add_argument("--version", action=_Version, nargs=0, help="show program's version number and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (compare, report, predict, timing, deploy, supernode, calibrate):
         command.register(commands)
+    return parser
+
+
+def _main(argv: Sequence[str] | None) -> int:
+    parser = make_parser()
     os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -9,9 +9,9 @@ from fedext.core.errors import SettingError
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(
-        commands, "calibrate", "turn a run's log into a fleet file, to simulate those devices", calibrate
-    )
+    summary = "turn a run's log into a fleet file, to simulate those devices"
+    examples = {"Measure the devices of a real run": "fedext calibrate runs/real --out measured.csv"}
+    parser = add_command(commands, "calibrate", summary, examples, calibrate)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, finished or not")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/fleet.csv")
 

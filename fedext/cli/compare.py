@@ -10,11 +10,18 @@ from fedext.experiment.options.names import DEMO_STRATEGIES
 
 def register(commands: Commands) -> None:
     summary = "train several strategies on the same data and devices; with no options, the demo"
-    parser = add_command(commands, "compare", summary, compare)
+    examples = {
+        "Compare two strategies on three seeds": "fedext compare --strategy fedavg --strategy fedbuff "
+        "--seed 0 --seed 1 --seed 2",
+        "Find the strategy that suits your Flower app": "fedext compare --app my-app --fleet sites.csv",
+        "Run the study in a file": "fedext compare study.toml --out runs/study",
+    }
+    parser = add_command(commands, "compare", summary, examples, compare)
     add_experiment_options(parser, strategies=", ".join(DEMO_STRATEGIES))
     parser.add_argument("--resume", action="store_true", help="go on with the study in --out, keeping what is done")
 
-    parser = add_command(commands, "run", "train one strategy", partial(compare, is_run=True))
+    examples = {"Train FedBuff on ten simulated phones": "fedext run --rounds 30 --out runs/digits"}
+    parser = add_command(commands, "run", "train one strategy in a simulation", examples, partial(compare, is_run=True))
     add_experiment_options(parser, strategies="fedbuff")
     parser.add_argument("--resume", action="store_true", help="continue or extend the run in --out")
 

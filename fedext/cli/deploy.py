@@ -12,39 +12,48 @@ from fedext.experiment.options.values import whole
 
 _say = partial(print, flush=True)
 _COLD = "use Flower's own node, which starts a process for each task"
+_INIT = {"Make a folder for each machine": "fedext deploy init lab east north --host server.example.org"}
+_SERVER = {"Train, on the server": "fedext deploy server lab/server experiment.toml"}
+_NODE = {"Join, on a device": "fedext deploy node lab/devices/east"}
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "deploy", "train on real devices, through a SuperLink with TLS and authentication")
+    summary = "train on real devices, through a SuperLink with TLS and authentication"
+    parser = add_command(commands, "deploy", summary, _INIT | _SERVER | _NODE)
     own = parser.add_subparsers(title="commands", metavar="COMMAND", required=True, parser_class=Parser)
 
-    parser = add_command(own, "local", "start a SuperLink and SuperNodes on this machine, train and report", local)
+    summary = "start a SuperLink and SuperNodes on this machine, train and report"
+    examples = {"Rehearse with three nodes": "fedext deploy local --clients 3 --rounds 10 --out runs/real"}
+    parser = add_command(own, "local", summary, examples, local)
     add_experiment_options(parser, strategies="fedbuff", clients=f"{LOCAL_NODES} SuperNodes", device="auto")
     _add_server_options(parser).add_argument("--cold", action="store_true", help=_COLD)
 
-    parser = add_command(own, "init", "make certificates, keys and a bundle for each device, or add devices", init)
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("devices", nargs="+", metavar="DEVICE", help="a name for each")
+    summary = "make certificates, keys and a bundle for each device, or add devices"
+    examples = _INIT | {"Add a device later, on the server": "fedext deploy init lab/server west"}
+    parser = add_command(own, "init", summary, examples, init)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new folder, or a server's bundle to add to")
+    parser.add_argument("devices", nargs="+", metavar="DEVICE", help="a name for each device")
     parser.add_argument("--host", help="the name or address by which devices reach the server")
-    parser.add_argument("--port", type=parser_for(whole(1, 65534)), help="default: 9092")
+    parser.add_argument("--port", type=parser_for(whole(1, 65534)), help="the server's port (default: 9092)")
 
-    parser = add_command(own, "server", "run an experiment on the devices, resuming it after any stop", server)
+    parser = add_command(own, "server", "run an experiment on the devices, resuming it after any stop", _SERVER, server)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="the server's bundle")
     add_experiment_options(parser, "FOLDER/run", strategies="fedbuff", clients="a partition for each device")
     _add_server_options(parser)
 
-    parser = add_command(own, "status", "show the run's version and metric, and how each node is doing", status)
+    summary = "show the run's version and metric, and how each node is doing"
+    parser = add_command(own, "status", summary, {"Ask on the server": "fedext deploy status lab/server"}, status)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="the server's bundle, or a run's folder")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
 
-    for name, summary, command in (
-        ("check", "check this device's software, CUDA, data and clock, and the server's certificate", check),
-        ("node", "join the server as a device, and stay joined", node),
-    ):
-        parser = add_command(own, name, summary, command)
-        parser.add_argument("folder", type=Path, metavar="FOLDER", help="the device's bundle")
-        if command is node:
-            parser.add_argument("--cold", action="store_true", help=_COLD)
+    summary = "check this device's software, CUDA, data and clock, and the server's certificate"
+    examples = {"Check a device before it joins": "fedext deploy check lab/devices/east"}
+    parser = add_command(own, "check", summary, examples, check)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="the device's bundle")
+
+    parser = add_command(own, "node", "join the server as a device, and stay joined", _NODE, node)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="the device's bundle")
+    parser.add_argument("--cold", action="store_true", help=_COLD)
 
 
 def _add_server_options(parser: Parser) -> "argparse._ArgumentGroup":

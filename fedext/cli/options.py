@@ -3,7 +3,8 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable
+import textwrap
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeAlias
 
@@ -15,30 +16,49 @@ Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line. It takes no abbreviations, since a new option would break them."""
+    """Reports a mistake in one line. It takes no abbreviations, since a new option would break them.
 
-    def __init__(self, **arguments: Any) -> None:
-        super().__init__(allow_abbrev=False, **arguments)
+    `examples` holds command lines by what they do. They open the help, where a long list of options cannot bury them.
+    """
+
+    def __init__(self, summary: str, examples: Mapping[str, str], **arguments: Any) -> None:
+        self.summary, self.examples = f"{summary[0].upper()}{summary[1:]}.", examples
+        shown = "\n".join(f"  # {purpose}\n  {line}" for purpose, line in examples.items())
+        description = f"{textwrap.fill(self.summary, 78)}\n\nexample{'s' * (len(examples) > 1)}:\n{shown}"
+        super().__init__(
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+            **arguments,
+        )
 
     def error(self, message: str) -> NoReturn:
         raise SettingError(f"{message.rstrip('.')}{'' if message.endswith('?') else '.'} See '{self.prog} --help'.")
 
 
 def add_command(
-    commands: Commands, name: str, summary: str, command: Callable[[argparse.Namespace], None] | None = None
+    commands: Commands,
+    name: str,
+    summary: str,
+    examples: Mapping[str, str],
+    command: Callable[[argparse.Namespace], None] | None = None,
+    **how: Any,
 ) -> Parser:
-    parser = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+    parser = commands.add_parser(name, help=summary, summary=summary, examples=examples, **how)
     parser.set_defaults(command=command, parser=parser)
     return parser
 
 
 def add_experiment_options(parser: Parser, out: str = "a new folder under ./runs", **usual: str) -> None:
     """`usual` holds, by field, the defaults that are this command's own."""
-    parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml", help="options override it")
+    before = "".join(f" {action.metavar}" for action in parser._actions if not action.option_strings)
+    parser.usage = f"%(prog)s{before} [EXPERIMENT.toml] [OPTIONS]"
+    text = "a file of options, which those on the command line override"
+    parser.add_argument("experiment", nargs="?", type=Path, metavar="EXPERIMENT.toml", help=text)
     groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(o.group for o in OPTIONS.values())}
     for option in OPTIONS.values():
         add_option(groups[option.group], option, usual.get(option.name, ""))
-    groups["host"].add_argument("--out", type=Path, metavar="FOLDER", help=f"default: {out}")
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help=f"where to write (default: {out})")
 
 
 def add_option(parser: "argparse._ActionsContainer", option: Option, usual: str = "", **how: Any) -> None:

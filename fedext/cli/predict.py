@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "predict", "apply a run's model to new rows, images, sounds or texts", predict)
+    summary = "apply a run's model to new rows, images, sounds or texts"
+    examples = {"Answer for each row of a table": "fedext predict runs/digits new.csv --out answers.csv"}
+    parser = add_command(commands, "predict", summary, examples, predict)
     _add_run(parser)
     parser.add_argument("input", type=Path, metavar="INPUT", help="a file or a folder with the kind of data of the run")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", required=True, help="a new file for the predictions")
@@ -25,7 +27,8 @@ def register(commands: Commands) -> None:
     parser.add_argument("--code-dir", type=Path, metavar="FOLDER", help="where the module of your own model is")
     parser.add_argument("--device", default="cpu", metavar="NAME", help="cpu, cuda, cuda:N or auto (default: cpu)")
 
-    parser = add_command(commands, "export", "write a run's weights in the safetensors format", export)
+    examples = {"Save the weights for another program": "fedext export runs/digits --out model.safetensors"}
+    parser = add_command(commands, "export", "write a run's weights in the safetensors format", examples, export)
     _add_run(parser)
     parser.add_argument(
         "--out",

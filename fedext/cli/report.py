@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 def register(commands: Commands) -> None:
     summary = "write the page, its figures and the tables from run folders, finished or not"
-    parser = add_command(commands, "report", summary, report)
+    examples = {"Rank a study's runs by another target": "fedext report runs/study --target 0.85"}
+    parser = add_command(commands, "report", summary, examples, report)
     parser.add_argument("folders", type=Path, nargs="+", metavar="FOLDER", help="a run, a folder of runs, or a study")
     parser.add_argument(
         "--out", type=Path, metavar="FOLDER", help="default: FOLDER; for several, a new one under ./runs"

@@ -2,15 +2,18 @@
 
 import argparse
 
-from fedext.cli.options import Commands, parser_for
+from fedext.cli.options import Commands, add_command, parser_for
 from fedext.experiment.options.values import positive
 
 
 def register(commands: Commands) -> None:
     summary = "run a SuperNode that keeps its ClientApp loaded, in place of flower-supernode"
-    description = f"{summary[0].upper()}{summary[1:]}."
-    parser = commands.add_parser("supernode", help=summary, description=description, add_help=False)
-    parser.set_defaults(command=run, parser=parser, passed_on=[])
+    examples = {
+        "Join a SuperLink": "fedext supernode --superlink server.example.org:8000 --root-certificates ca.crt "
+        "--node-config partition-id=0"
+    }
+    parser = add_command(commands, "supernode", summary, examples, run, add_help=False)
+    parser.set_defaults(passed_on=[])
     parser.add_argument("-h", "--help", action="store_true", help="show this help, with Flower's flags")
     number = parser_for(positive)
     parser.add_argument("--task-timeout", type=number, metavar="SECONDS", help="fail a task that takes longer")

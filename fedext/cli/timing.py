@@ -15,7 +15,8 @@ _TASK = DEFAULTS["fashion-mnist"]
 
 def register(commands: Commands) -> None:
     summary = "run strategies' scheduling without training: how long, how stale, how much traffic"
-    parser = add_command(commands, "timing", summary, timing)
+    examples = {"Time a model of 20 MB on 100,000 phones": "fedext timing --model-mb 20 --clients 100000"}
+    parser = add_command(commands, "timing", summary, examples, timing)
     megabytes = parser_for(positive)
     parser.add_argument(
         "--model-mb", type=megabytes, required=True, metavar="MB", help="the model's size, in 10^6 bytes"
