@@ -1,8 +1,8 @@
-"""Follows a tutorial block by block, as its reader would. The tests use it, and so does `make tutorials`.
+"""Follows a page block by block, as its reader would. The tests use it, and so does `make tutorials`.
 
 A block is saved under the name that the text before it gives ("Save this as `NAME`"), applied if it is a diff ("Change
-`NAME`"), or run. A text block holds the last lines that the command before it printed. A picture's title is the path of
-the figure that it shows. `make tutorials` renews those lines and pictures.
+`NAME`"), or else run if it is `python` or `sh`. A text block holds the last lines that the step before it printed. A
+picture's title is the path of the figure that it shows. `make tutorials` renews those lines and pictures.
 """
 
 import os
@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +23,8 @@ _BLOCK = re.compile(r"(.*?)^```(\w+)\n(.*?)^```", re.S | re.M)
 _STEP_SECONDS = 900
 
 
-def _run(command: list[str], folder: Path) -> list[str]:
+def _run(kind: str, text: str, folder: Path) -> list[str]:
+    command = [sys.executable, "-c", text] if kind == "python" else ["bash", "-ec", text]
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
         with subprocess.Popen(command, cwd=folder, env=environment, stdout=output, start_new_session=True) as process:
@@ -47,7 +49,7 @@ def _apply(diff: str, path: Path) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def follow(page: str, folder: Path) -> str:
+def follow(page: str, folder: Path, run: Callable[[str, str, Path], list[str]] = _run) -> str:
     """Take a page's steps in `folder`, and return the page with what they printed."""
     printed: list[str] = []
 
@@ -58,10 +60,10 @@ def follow(page: str, folder: Path) -> str:
         elif saved := re.search(r"Save\s+this\s+as\s+`(.*?)`", before):
             (folder / saved[1]).parent.mkdir(exist_ok=True)
             (folder / saved[1]).write_text(text, encoding="utf-8")
-        elif kind == "diff":
-            _apply(text, folder / re.findall(r"Change\s+`(.*?)`", before)[0])
-        else:
-            printed[:] = _run([sys.executable, "-c", text] if kind == "python" else ["bash", "-ec", text], folder)
+        elif kind == "diff" and (changed := re.search(r"Change\s+`(.*?)`", before)):
+            _apply(text, folder / changed[1])
+        elif kind in ("python", "sh"):
+            printed[:] = run(kind, text, folder)
         return f"{before}```{kind}\n{text}```"
 
     return _BLOCK.sub(step, page)

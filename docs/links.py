@@ -1,7 +1,7 @@
 """Turns the code's references to the manual into links.
 
-A docstring writes a page's path from the repository's root, as in docs/concepts.md#staleness, since that is of use in an
-editor and in `help()` too. The link is named after the heading.
+A docstring writes a page's path from the repository's root, as in docs/concepts.md#staleness, since that is of use in
+an editor and in `help()` too. The link is named after the heading.
 """
 
 import os
