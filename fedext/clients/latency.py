@@ -9,7 +9,7 @@ from typing import Any
 from flwr.app import Context, Message, MetricRecord
 from flwr.client import NumPyClient
 
-from fedext.clients.mods import CallNext
+from fedext.clients.mods import CallNext, OuterMod
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
 from fedext.fleet import Fleet
@@ -23,7 +23,7 @@ _DROPPED = "the node dropped out (injected)"
 _NEVER = [math.inf, math.inf]
 
 
-class LatencyMod:
+class LatencyMod(OuterMod):
     """A mod for any ClientApp: after each task, the node waits until its device would have delivered the reply.
 
     The node plays the device of its `partition-id`, with its speed, links, variations, slow-downs and dropouts.

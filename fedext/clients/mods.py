@@ -1,9 +1,10 @@
 """Mods for what Flower's runtimes lack: small uploads, repeatable tasks, and a state that outlasts a reboot."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from flwr.app import Context, Message
 
@@ -51,7 +52,19 @@ def repeatable_mod(message: Message, context: Context, call_next: CallNext) -> M
         return call_next(message, context)
 
 
-class DurableState:
+class OuterMod:
+    """A mod that keeps the state or times the reply, and so must see both as `compression_mod` leaves them."""
+
+
+def with_compression(mods: Sequence[Any]) -> list[Any]:
+    """Put `compression_mod` in its place among these, unless the user has."""
+    if compression_mod in mods:
+        return list(mods)
+    outer = list(takewhile(lambda mod: mod is repeatable_mod or isinstance(mod, OuterMod), mods))
+    return [*outer, compression_mod, *mods[len(outer) :]]
+
+
+class DurableState(OuterMod):
     """A mod by which a node's state, such as its personal model, outlasts a reboot and a resumed run.
 
     Each run has a file of its own. A task that a resumed server sends again starts from the state that it had the

@@ -18,7 +18,7 @@ from fedext.clients.factories import SharedBase, WholeModels
 from fedext.clients.losses import Loss, all_batches, classification_loss, placed, score
 from fedext.clients.metrics import Metric
 from fedext.clients.models import copy_of
-from fedext.clients.mods import compression_mod
+from fedext.clients.mods import with_compression
 from fedext.clients.products import quick_products
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
@@ -97,7 +97,7 @@ class TorchClient(ClientApp):
         mixed_precision: Literal["bfloat16", "float16"] | None = None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
-        super().__init__(mods=[*([] if compression_mod in mods else [compression_mod]), *mods])
+        super().__init__(mods=with_compression(mods))
         if not callable(model):
             raise SettingError(f"model must be an nn.Module or a function that builds one, not {type(model).__name__}.")
         if isinstance(loss, type) or not callable(loss):

@@ -9,9 +9,11 @@ from flwr.serverapp.strategy import FedAvg
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
-from fedext.clients import TorchClient
+from fedext import Fleet
+from fedext.clients import DurableState, LatencyMod, TorchClient
 from fedext.clients.batches import Batches
 from fedext.strategies import AdaptiveFedProx, FedBuff, FedOpt, TimelyFL
+from fedext.wire import compression, records
 from fedext.wire.flower import server_identity
 from tests.helpers import arrays_of, play
 
@@ -272,3 +274,33 @@ def test_a_requests_weight_decay_spares_a_group_that_has_none():
     app = TorchClient(model, [blobs()], loss=lambda outputs, _: 0 * outputs.sum(), optimizer=optimizer, device="cpu")
     arrays, _ = ask(app, {"lr": 1.0, "weight-decay": 0.5})
     assert_same(arrays, {"weight": model.weight.detach() / 2, "bias": model.bias.detach()})
+
+
+def topk_upload(mods):
+    """One step from zero changes the weights by (3, 4), and the node may send one of the two."""
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    data = TensorDataset(torch.tensor([[-3.0, -4.0]]), torch.zeros(1))
+    app = TorchClient(model, [data], loss=lambda outputs, _: outputs.sum(), mods=mods, device="cpu")
+    config = ConfigRecord({"lr": 1.0, "local-steps": 1, "upload-compression": "topk:0.5"})
+    with server_identity():
+        request = Message(RecordDict({"arrays": app.initial_arrays(), "config": config}), 0, "train")
+        reply = app(request, Context(1, 0, {"partition-id": 0}, RecordDict(), {}))
+    return compression.decode("topk", reply.content["arrays"]["weight"].data, (2,)).tolist()
+
+
+def test_what_top_k_has_not_sent_is_in_the_durable_state(tmp_path):
+    assert topk_upload([DurableState(tmp_path)]) == [0, 4]
+    assert topk_upload([DurableState(tmp_path)]) == [3 + 3, 0], "after a reboot"
+
+
+def test_injected_latency_times_the_compressed_upload_and_other_mods_see_plain_arrays(monkeypatch):
+    def read(message, context, call_next):
+        reply = call_next(message, context)
+        assert reply.content["arrays"]["weight"].numpy().tolist() == [[3, 4]]
+        return reply
+
+    seen = []
+    monkeypatch.setattr(records, "payload_bytes", lambda content: seen.append(content["arrays"]["weight"].stype) or 0)
+    assert topk_upload([LatencyMod(Fleet.scripted([1e-6])), read]) == [0, 4]
+    assert seen == ["numpy.ndarray", "fedext.topk"], "the download, and then the upload"
