@@ -8,8 +8,7 @@ import torch
 
 from fedext.clients.batches import Batch
 from fedext.clients.losses import classification_loss
-from fedext.clients.models import load_weights
-from fedext.clients.parts import keep_personal, personal_arrays
+from fedext.clients.parts import keep_personal, restore_personal
 from fedext.clients.stepping import PlainSGD
 from fedext.clients.training import Part, Training
 from fedext.core import keys
@@ -114,8 +113,7 @@ class Alone(Part):
     def __init__(self, training: Training) -> None:
         super().__init__(training)
         training.follow(self.key)
-        if stored := personal_arrays(training.state):
-            load_weights(training.model, stored, strict=False)
+        restore_personal(training.model, training.state)
 
     def finish(self) -> None:
         keep_personal(self.training.model, self.training.state)

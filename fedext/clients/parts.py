@@ -8,8 +8,9 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 
 from fedext.clients.batches import Batch
-from fedext.clients.losses import Loss, loss_on, measure, scores_on
+from fedext.clients.losses import Loss, loss_on, measure
 from fedext.clients.models import copy_of, frozen_in, keeping_modes, load_weights, to_record
+from fedext.clients.scoring import scores_on
 from fedext.clients.stepping import is_private
 from fedext.clients.training import Part, Training
 from fedext.core import keys
@@ -161,6 +162,12 @@ def personal_arrays(state: RecordDict) -> ArrayRecord | None:
     return stored if isinstance(stored, ArrayRecord) else None
 
 
+def restore_personal(model: torch.nn.Module, state: RecordDict) -> bool:
+    if stored := personal_arrays(state):
+        load_weights(model, stored, strict=False)
+    return bool(stored)
+
+
 def keep_personal(model: torch.nn.Module, state: RecordDict) -> None:
     frozen = frozen_in(model)
     arrays = {name: tensor for name, tensor in model.state_dict().items() if name not in frozen}
@@ -192,8 +199,7 @@ class Personal(Part):
         fisher = fisher_diagonal(training, min(training.follow(keys.FISHER_EXAMPLES), training.examples))
         self._ties = {name: strength * fisher.get(name, 1.0) for name in self._shared}
         self._model = copy_of(training.model, shares_frozen=True)  # it starts as the first model received
-        if stored := personal_arrays(training.state):
-            load_weights(self._model, stored, strict=False)
+        restore_personal(self._model, training.state)
         self._own = {name: p for name, p in self._model.named_parameters() if name in self._shared}
 
     def after_step(self, batch: Batch) -> None:

@@ -1,7 +1,7 @@
 """One step of any optimiser, in the order of a plain loop: the gradients, whatever adds to them, and then `step`."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fedext.core import checks, keys
+from fedext.core.errors import SettingError
+
+# Read from the request alone: in an app's run config, a momentum may as well be the server's.
+OPTIMIZER_KEYS = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
 _FIRST_SCALE = 2.0**16
 
 
@@ -29,6 +34,32 @@ class PlainSGD:
         for parameter in group["params"]:
             if parameter.grad is not None:
                 parameter.add_(parameter.grad, alpha=-group["lr"])
+
+
+def make_optimizer(
+    own: Callable[..., torch.optim.Optimizer] | None,
+    model: nn.Module,
+    config: Mapping[str, Any],
+    request: Mapping[str, Any],
+) -> torch.optim.Optimizer | PlainSGD:
+    """Build a `TorchClient`'s optimiser for one task. `config` is the request over the run config."""
+    rate: dict[str, Any] = {}
+    if keys.LEARNING_RATE in config:
+        rate["lr"] = checks.number("lr", config[keys.LEARNING_RATE], at_least=0)
+    elif own is None:
+        raise SettingError("There is no learning rate: pass train_config=ConfigRecord({'lr': 0.1}).")
+    given = {
+        name: checks.number(key, request[key], at_least=0) for key, name in OPTIMIZER_KEYS.items() if key in request
+    }
+    build = own or (torch.optim.SGD if given else PlainSGD)
+    optimizer = build([p for p in model.parameters() if p.requires_grad], **rate)
+    decays_some = any(group.get("weight_decay") for group in optimizer.param_groups)
+    for group in optimizer.param_groups if given else ():
+        for name in given.keys() - group.keys():
+            raise SettingError(f"The config sets {name}, which {type(optimizer).__name__} lacks. Leave it out.")
+        is_exempt = decays_some and not group.get("weight_decay")  # as biases often are
+        group.update(given | ({"weight_decay": 0.0} if is_exempt else {}))
+    return optimizer
 
 
 @dataclass(frozen=True)

@@ -15,15 +15,25 @@ from torch.utils.data import Dataset
 
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.factories import SharedBase, WholeModels
-from fedext.clients.losses import Loss, all_batches, classification_loss, placed, score
+from fedext.clients.losses import Loss, classification_loss, placed
 from fedext.clients.metrics import Metric
 from fedext.clients.models import copy_of
 from fedext.clients.mods import with_compression
 from fedext.clients.products import quick_products
+from fedext.clients.scoring import all_batches, score
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
-from fedext.clients.stepping import PlainSGD, StepOptions
-from fedext.clients.trainer import draw_seeds, idle_task, load_personal, merged_config, run_task, unpacked, with_own
+from fedext.clients.stepping import OPTIMIZER_KEYS, StepOptions, make_optimizer
+from fedext.clients.trainer import (
+    batch_size_of,
+    draw_seeds,
+    idle_task,
+    load_personal,
+    merged_config,
+    run_task,
+    unpacked,
+    with_own,
+)
 from fedext.clients.training import Part, Training
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
@@ -33,8 +43,6 @@ from fedext.wire import flower, records
 NodeData: TypeAlias = Sequence[Dataset[Any]] | Callable[[Context], Dataset[Any]]
 
 _LARGEST_WORTH_STACKING = 64 * 2**20  # bytes: only a few larger models fit into what is trained ahead
-# Read from the request alone: in an app's run config, a momentum may as well be the server's.
-_OF_OPTIMIZER = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
 _SCHEDULES = ("lr-schedule", "lr_schedule")
 _BESIDE_TASKS = {"initial_arrays", "model", "evaluate_fn", "_evaluate", "_score"}
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -168,7 +176,7 @@ class TorchClient(ClientApp):
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
             flower.log.info("This client cannot be stacked: %s.", reason)
             return None
-        return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES, keys.FROZEN_DIGEST])
+        return TorchStacker(model, self._data, device, self._parts, [*OPTIMIZER_KEYS, *_SCHEDULES, keys.FROZEN_DIGEST])
 
     def _is_altered(self) -> bool:
         """A subclass may set itself up, add methods, and change what only the server calls."""
@@ -186,11 +194,11 @@ class TorchClient(ClientApp):
         model = self._model_of(message)
         if not data.size:
             return idle_task(model, config, self._parts).reply(message)
-        batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
+        batch_size = batch_size_of(config)
         training = Training(
             model=model,
             loss=placed(self._loss, device),
-            optimizer=self._make_optimizer(config, request, model),
+            optimizer=make_optimizer(self._optimizer, model, config, request),
             batches=data.shuffled(batch_size, order_seed),
             sample=lambda count, size: islice(data.shuffled(size, sample_seed), count),
             everything=partial(all_batches, model, data),
@@ -240,27 +248,6 @@ class TorchClient(ClientApp):
         else:
             raise SettingError(f"There are {len(source)} data sets, but this node's partition-id is {partition}.")
         return Batches(dataset, pick_device(self._device), self._collate)
-
-    def _make_optimizer(
-        self, config: Mapping[str, Any], request: Mapping[str, Any], model: nn.Module
-    ) -> torch.optim.Optimizer | PlainSGD:
-        rate: dict[str, Any] = (
-            {"lr": checks.number("lr", config[keys.LEARNING_RATE], at_least=0)} if keys.LEARNING_RATE in config else {}
-        )
-        if self._optimizer is None and not rate:
-            raise SettingError("There is no learning rate: pass train_config=ConfigRecord({'lr': 0.1}).")
-        given = {
-            name: checks.number(key, request[key], at_least=0) for key, name in _OF_OPTIMIZER.items() if key in request
-        }
-        build = self._optimizer or (torch.optim.SGD if given else PlainSGD)
-        optimizer = build([p for p in model.parameters() if p.requires_grad], **rate)
-        decays_some = any(group.get("weight_decay") for group in optimizer.param_groups)
-        for group in optimizer.param_groups if given else ():
-            for name in given.keys() - group.keys():
-                raise SettingError(f"The config sets {name}, which {type(optimizer).__name__} lacks. Leave it out.")
-            is_exempt = decays_some and not group.get("weight_decay")  # as biases often are
-            group.update(given | ({"weight_decay": 0.0} if is_exempt else {}))
-        return optimizer
 
 
 def pick_device(device: str | torch.device) -> torch.device:

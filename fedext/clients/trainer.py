@@ -15,7 +15,7 @@ from fedext.clients.baselines import Alone, Corrected, MeasuredReach, MeasuredUt
 from fedext.clients.batches import Batch
 from fedext.clients.loaders import LoaderBatches
 from fedext.clients.losses import Loss, placed
-from fedext.clients.models import keeping_modes, load_weights, set_training, to_tensors
+from fedext.clients.models import keeping_modes, set_training, to_tensors
 from fedext.clients.names import Names
 from fedext.clients.parts import (
     Frozen,
@@ -25,7 +25,7 @@ from fedext.clients.parts import (
     Probe,
     Proximal,
     ScaledRate,
-    personal_arrays,
+    restore_personal,
 )
 from fedext.clients.training import Part, Training, take_steps
 from fedext.clients.upload import Trained
@@ -110,9 +110,7 @@ def _is_trained(loss: Loss, optimizer: torch.optim.Optimizer) -> bool:
 
 def load_personal(model: nn.Module, context: Context) -> bool:
     """Load the node's personal model into `model`, whose frozen weights stay, and say whether it has one yet."""
-    if stored := personal_arrays(context.state):
-        load_weights(model, stored, strict=False)
-    return bool(stored)
+    return restore_personal(model, context.state)
 
 
 def merged_config(config: Mapping[str, Any], context: Context) -> dict[str, Any]:
@@ -121,6 +119,10 @@ def merged_config(config: Mapping[str, Any], context: Context) -> dict[str, Any]
     if keys.LOCAL_EPOCHS in request:
         run.pop(keys.LOCAL_STEPS, None)
     return run | request
+
+
+def batch_size_of(config: Mapping[str, Any]) -> int:
+    return checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
 
 
 def steps_of(config: Mapping[str, Any], epoch_steps: int) -> int:

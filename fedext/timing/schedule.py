@@ -21,12 +21,12 @@ from fedext.core.events import Drop, Receipt, Send, Stop, Task, Timer, Update, V
 from fedext.core.machine import Run
 from fedext.core.selection import NodeSet
 from fedext.fleet import Fleet
+from fedext.runtime.pool import MAX_FRUITLESS_EVENTS
 from fedext.strategies import EventStrategy, FedADM, Oort, Scaffold
 from fedext.timing.agenda import Agenda, Errand, Kind
 from fedext.wire import records
-from fedext.wire.records import bulk_bytes
 
-_MAX_FRUITLESS_EVENTS, _EVENTS_PER_NODE = 100_000, 10
+_EVENTS_PER_NODE = 10
 _LAYERS = 10
 
 
@@ -150,10 +150,10 @@ class _Schedule:
             raise SettingError("Without clients, a task's size must be given: put 'local-steps' into train_config.")
         self._steps = steps
         self._size = sum(array.nbytes for array in run.model.values())
-        self._download = self._size + bulk_bytes(run.config)
+        self._download = self._size + records.bulk_bytes(run.config)
         self._metrics = {strategy.weighted_by_key: examples, keys.TRAIN_LOSS: 1.0}
         self._timing = Timing()
-        self._absent: set[int] = set()  # those that have been online
+        self._has_left: set[int] = set()  # so that a node that comes back is not counted as new
         self._tasks = 0
         self._free_at, self._until = 0.0, run.last_time or math.inf
         self._has_begun = False
@@ -162,7 +162,7 @@ class _Schedule:
         run, timing, end = self._run, self._timing, self._until
         run.online = NodeSet(self._agenda.first_nodes())
         run.idle, run.seen = NodeSet(run.online), len(run.online)
-        fruitless, patience = 0, _MAX_FRUITLESS_EVENTS + _EVENTS_PER_NODE * nodes
+        fruitless, patience = 0, MAX_FRUITLESS_EVENTS + _EVENTS_PER_NODE * nodes
         while run.version != run.last_version and self._dispatch():
             event = self._agenda.next(end)
             if event is None and (self._agenda.is_empty or not self._has_begun):
@@ -212,7 +212,8 @@ class _Schedule:
         if send.config or send.instructions or send.attachments or send.collects:
             model = self._uploaded(send)
             own = checks.python_numbers({**send.config, **send.instructions, keys.COLLECTS: send.collects})
-            download += bulk_bytes(own) + sum(a.nbytes for part in send.attachments.values() for a in part.values())
+            attached = (array for part in send.attachments.values() for array in part.values())
+            download += records.bulk_bytes(own) + sum(array.nbytes for array in attached)
             upload += sum(model[name].nbytes for _, name in keys.collected(own, model).values())
         errand = Errand(Task(self._tasks, send.node, run.version, run.now, send.steps or self._steps), send, upload)
         errand.leaves = self._spend(self._message_seconds)
@@ -230,11 +231,11 @@ class _Schedule:
         if kind is Kind.END:
             self._end(subject)
         elif kind is Kind.LEAVE:
-            self._absent.add(node)
+            self._has_left.add(node)
             run.online.discard(node)
             run.idle.discard(node)
         elif kind is Kind.JOIN:
-            run.seen += node not in self._absent
+            run.seen += node not in self._has_left
             run.online.add(node)
             if node not in self._agenda.errands:
                 run.idle.add(node)

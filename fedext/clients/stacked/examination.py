@@ -14,9 +14,10 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedext.clients.batches import PADDING, Batches
-from fedext.clients.losses import Loss, all_batches, loss_on
+from fedext.clients.losses import Loss, loss_on
 from fedext.clients.models import copy_of, frozen_in, load_weights, set_training, without_cudnn
 from fedext.clients.parts import start_metrics
+from fedext.clients.scoring import all_batches
 from fedext.clients.stacked.chain import Chain
 from fedext.clients.stacked.feed import Rows
 from fedext.clients.stacked.mapped import Mapped
@@ -81,6 +82,7 @@ class StackableModel:
         return start_metrics(model, all_batches(model, data), self.loss, data.size)
 
     def _count_draws(self, build: Callable[[], nn.Module]) -> int:
+        """Needed even if only a GPU draws, since a build that calls `torch.manual_seed` reseeds the GPU too."""
         weights = sum(array.numel() for array in self.state.values())
         if (draws := draws_of(build, _MOST_DRAWS_PER_WEIGHT * weights + _MOST_DRAWS_BESIDE)) is None:
             raise CannotStack("it draws random numbers, and building its model reseeds the generator or draws too many")

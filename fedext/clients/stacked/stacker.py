@@ -14,9 +14,9 @@ from fedext.clients.stacked.feed import Rows, moved_to
 from fedext.clients.stacked.lot import Lot, StackedPart, Task
 from fedext.clients.stacked.mapped import Mapped
 from fedext.clients.stacked.parts import SERVED
-from fedext.clients.trainer import merged_config, steps_of
+from fedext.clients.trainer import batch_size_of, merged_config, steps_of
 from fedext.clients.training import Part
-from fedext.core import checks, keys
+from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.grids.jobs import Job, Outcome
 from fedext.wire import records
@@ -71,7 +71,7 @@ class TorchStacker:
             return None
         parts = self._parts_of(config)
         try:
-            batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
+            batch_size = batch_size_of(config)
             epoch_steps = math.ceil(rows.size / batch_size)
             rate = float(config[keys.LEARNING_RATE] * config.get(keys.LR_SCALE, 1))
             steps, wishes = steps_of(config, epoch_steps), [part.kind_of(model, config, rows) for part in parts]
