@@ -40,11 +40,42 @@ def migrate(
     on_result: Callable[[TimedResult], None] | None = None,
     **start_arguments: Any,
 ) -> ServerApp:
-    """Return a ServerApp that takes its settings from `server_fn`, and trains with `strategy`.
+    """Return a ServerApp that takes its settings from a legacy `server_fn`, and trains with one of fedext's strategies.
 
-    It keeps the legacy FedAvg's fractions and minimums, `initial_parameters`, `evaluate_fn`, both config functions
-    and both metric aggregation functions, and the ServerConfig. `start_arguments`, such as `num_rounds` or `out`,
-    go to the strategy's `start`. `on_result` gets what that returns.
+    Use it in the place of `ServerApp(server_fn=server_fn)`. From the FedAvg that `server_fn` returns, it keeps the
+    fractions and minimums, `initial_parameters`, `evaluate_fn`, both config functions and both metric aggregation
+    functions. From the `ServerConfig` it keeps the rounds and the timeout. Without `initial_parameters` it asks a
+    client, as Flower does.
+
+    Parameters
+    ----------
+    server_fn
+        It must return a plain `flwr.server.strategy.FedAvg`. A strategy with logic of its own is refused when the app
+        runs, and so is a server or a client manager of your own, since that logic would be lost.
+    strategy
+        One of fedext's. The fractions and minimums of `server_fn` take the place of its own, but a `concurrency` wins
+        over `fraction_fit`.
+    on_result
+        Called with what the strategy's `start` returns.
+    **start_arguments
+        Further keywords for `start`, such as `num_rounds` or `out`. They win over those of `server_fn`.
+
+    Examples
+    --------
+    FedBuff makes several [versions](docs/concepts.md#versions) for each of FedAvg's rounds, so it is given more:
+
+    >>> from flwr.server import ServerAppComponents, ServerConfig
+    >>> from flwr.server.strategy import FedAvg
+    >>> from fedext import migrate
+    >>> from fedext.strategies import FedBuff
+    >>> def server_fn(context):
+    ...     strategy = FedAvg(fraction_fit=0.5, on_fit_config_fn=lambda server_round: {"local_epochs": 2})
+    ...     return ServerAppComponents(strategy=strategy, config=ServerConfig(num_rounds=10))
+    >>> app = migrate(server_fn, FedBuff(), num_rounds=40)
+
+    Notes
+    -----
+    `fit_metrics_aggregation_fn` sees only those metrics that are numbers.
     """
     if not isinstance(strategy, EventStrategy):
         raise SettingError(f"strategy must be one of fedext's, such as FedBuff(), not {strategy!r}.")

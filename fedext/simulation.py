@@ -59,7 +59,11 @@ def simulate(
     compression: str | None = None,
     log_train_metrics: bool = False,
 ) -> TimedResult:
-    """Really train, on a virtual clock. On the CPU, a seed gives the same bits for any number of workers.
+    """Run a strategy and a ClientApp on a simulated fleet, and return the result.
+
+    The clients really train. Only the time is modelled, and nothing sleeps. Give `num_rounds`, `max_seconds` or both.
+    The keywords from `num_rounds` on are those of [a strategy's `start`](docs/reference/strategies.md), except that
+    `num_rounds` and `timeout` set no limit by default.
 
     Parameters
     ----------
@@ -67,17 +71,52 @@ def simulate(
         One of fedext's, or any `flwr.serverapp.strategy.Strategy`.
     client_app
         Any ClientApp. Node i has `partition-id` i and runs on device i of `fleet`.
+    initial_arrays
+        The first model, which is version 0.
+    fleet
+        The [simulated devices](docs/concepts.md#fleets), one for each node.
     seed
-        Fixes the sampling, the devices' draws, and the global generators of Python, NumPy and PyTorch in each task.
+        Fixes the sampling of nodes, the devices' variations and each task's random numbers. See
+        docs/reference/simulation.md#what-a-seed-promises.
     workers
-        0 trains in this process and, where that is safe and pays, in copies of it on the other cores. n trains on
-        n Ray actors. Ray is started and stopped here, unless it is running already.
-    run_config, node_config
-        What the client finds in its Context. `node_config` may be a function of the node.
+        0 needs no Ray, and trains on [this machine's cores](docs/reference/simulation.md#every-core). A debugger works.
+        n trains on n [Ray actors](docs/reference/simulation.md#ray).
+    run_config
+        What each client finds in `context.run_config`.
+    node_config
+        What each client finds in `context.node_config`. It may be a function of the node's number.
     threads
-        Threads for numerical work, in this process and in each worker. The last bits depend on it.
+        Threads for the numerical work of each task. A library that is first loaded during the run keeps this limit
+        afterwards.
 
-    The other arguments are those of `EventStrategy.start`. Give `num_rounds`, `max_seconds` or both.
+    Returns
+    -------
+    TimedResult
+        Flower's `Result`, with the simulated time of each version in `times`.
+
+    Examples
+    --------
+    Three devices take 2, 3 and 100 seconds a step. FedBuff makes a version of every two updates. Those come at 2, 3, 4,
+    6, 6 and 8 seconds, while FedAvg's first round waits for the slowest device.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+    >>> from flwr.clientapp import ClientApp
+    >>> from flwr.serverapp.strategy import FedAvg
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedBuff
+    >>> app = ClientApp()
+    >>> @app.train()
+    ... def train(message, context):
+    ...     (w,) = message.content["arrays"].to_numpy_ndarrays()
+    ...     content = {"arrays": ArrayRecord([w + 1]), "metrics": MetricRecord({"num-examples": 10})}
+    ...     return Message(RecordDict(content), reply_to=message)
+    >>> model, fleet = ArrayRecord([np.zeros(3)]), Fleet.scripted([2, 3, 100])
+    >>> config = ConfigRecord({"local-steps": 1})
+    >>> simulate(FedBuff(buffer_size=2), app, model, fleet, num_rounds=3, train_config=config).times
+    {0: 0.0, 1: 3.0, 2: 6.0, 3: 8.0}
+    >>> simulate(FedAvg(fraction_evaluate=0), app, model, fleet, num_rounds=1, train_config=config).times
+    {0: 0.0, 1: 100.0}
     """
     evaluate_fn = evaluate_fn and _shielded(evaluate_fn, seed)
     settings = RunSettings.among(locals())

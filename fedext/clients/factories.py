@@ -108,7 +108,17 @@ _BASES: WeakValueDictionary[tuple[Any, torch.device], _Base] = WeakValueDictiona
 
 
 class SharedBase:
-    """Builds one model for each process. A task's model shares its frozen weights, and those never travel."""
+    """With `exchange="trainable"`, a message holds only the weights that train and the buffers that may change.
+
+    - The model is built once in each process, under a fixed seed, and all of that process's nodes share its frozen
+      weights. The seed of `initial_arrays` draws only what travels.
+    - Each request carries a SHA-256 digest of the frozen weights, and a node that holds others refuses the task.
+      `simulate` and the `start` of fedext's strategies take the digest from `client.initial_arrays()`. If you call the
+      `start` of one of Flower's strategies yourself, put `client.initial_arrays().config` into its configs.
+    - Arrays in bfloat16 travel in two bytes, and the server works on them in float32. Under `exchange="all"` they
+      travel as float32.
+    - A task that changes a frozen weight fails, since that change would not travel.
+    """
 
     def __init__(self, source: nn.Module | Callable[[], nn.Module]) -> None:
         self._source, self._has_warned = source, False

@@ -24,18 +24,36 @@ _NEVER = [math.inf, math.inf]
 
 
 class LatencyMod(OuterMod):
-    """A mod for any ClientApp: after each task, the node waits until its device would have delivered the reply.
+    """A mod for any ClientApp, by which a real node plays the device of its `partition-id` in a fleet.
 
-    The node plays the device of its `partition-id`, with its speed, links, variations, slow-downs and dropouts.
-    While that is offline, tasks fail, and fedext's strategies count the node as gone until it is back. Under a virtual
-    clock the mod does nothing.
+    After its real work, the node sleeps for what is left of the time that the device would have taken to download,
+    compute and upload. If the reply has `compute-seconds`, that is raised to the device's. A dropout fails the task
+    part way. Under a virtual clock the mod does nothing.
 
     Parameters
     ----------
+    fleet
+        The devices, with their speeds, links, variations, slow-downs, dropouts and absences.
     scale
         Real seconds for each of the fleet's. 0.1 rehearses ten times as fast.
     seed
         Fixes the variations. Dropouts are always drawn afresh.
+
+    Examples
+    --------
+    >>> from flwr.clientapp import ClientApp
+    >>> from fedext import Fleet
+    >>> from fedext.clients import LatencyMod
+    >>> app = ClientApp(mods=[LatencyMod(Fleet.phones(10).replace(dropout=0.05), scale=0.1)])
+
+    Notes
+    -----
+    A task also fails when its device goes offline, or at once if it is offline already. The error says for how long,
+    and fedext's strategies count the node as gone until then. So a real run learns of an absence only by losing a task
+    to it.
+
+    Flower's own strategies go on sending tasks to such a node. Their requests do not tell the run's time, so there the
+    mod counts it from the node's first task.
     """
 
     def __init__(self, fleet: Fleet, scale: float = 1.0, seed: int = 0) -> None:
@@ -66,10 +84,34 @@ class LatencyMod(OuterMod):
 
 
 class LatencyClient(NumPyClient):
-    """Wraps any `NumPyClient` as `LatencyMod` does a ClientApp. A dropout or an absence raises `ConnectionError`.
+    """Wraps a `NumPyClient` as `LatencyMod` does a ClientApp. A dropout or an absence raises `ConnectionError`.
 
     Flower may forget the state of a client that raises, and the time with it. So absences are played only under
     fedext's strategies, whose requests tell the time.
+
+    Parameters
+    ----------
+    client
+        The client that does the real work.
+    context
+        What your `client_fn` was given. Have it return `LatencyClient(...).to_client()`.
+    fleet, scale, seed
+        As for `LatencyMod`.
+
+    Examples
+    --------
+    Four steps of 2.5 seconds, played a hundred times as fast:
+
+    >>> from flwr.app import Context, RecordDict
+    >>> from flwr.client import NumPyClient
+    >>> from fedext import Fleet
+    >>> from fedext.clients import LatencyClient
+    >>> class Instant(NumPyClient):
+    ...     def fit(self, parameters, config):
+    ...         return parameters, 10, {"compute-seconds": 0.0}
+    >>> context = Context(run_id=1, node_id=0, node_config={"partition-id": 0}, state=RecordDict(), run_config={})
+    >>> LatencyClient(Instant(), context, Fleet.scripted([2.5]), scale=0.01).fit([], {"local-steps": 4})
+    ([], 10, {'compute-seconds': 0.1})
     """
 
     def __init__(self, client: NumPyClient, context: Context, fleet: Fleet, scale: float = 1.0, seed: int = 0) -> None:

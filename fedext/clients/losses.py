@@ -1,4 +1,9 @@
-"""A PyTorch model's loss on a batch."""
+"""A loss is a function of the model's outputs and the batch's targets.
+
+For a Hugging Face model, the default loss and those of `torch.nn` are given its `logits`, while a function of your own
+gets the output as it is. A causal language model's labels are shifted by one position if they repeat its `input_ids`,
+as Hugging Face does.
+"""
 
 import copy
 import math

@@ -19,10 +19,34 @@ _PER_VALUE, _PER_LAYER = 200, 5e6
 
 
 def count_gflop(model: nn.Module, inputs: Any) -> float:
-    """Return the cost of a training step on one batch of inputs, in 10^9 operations, for `Fleet.with_step_cost`.
+    """Return the cost of one training step, in 10^9 operations, to three significant digits.
 
-    It counts the matrix products and convolutions of both passes, 200 for each trainable weight and each value that
-    a layer puts out, and 5 million for each call of a layer. Inputs that are a list or a dict become several arguments.
+    `Fleet.with_step_cost` uses it to [make a device's step time follow the model](docs/reference/fleets.md). The cost
+    is counted and not timed, so that a seed still fixes a simulation:
+
+        operations = products + 200 * values + 5,000,000 * calls
+
+    `products` is what PyTorch's `FlopCounterMode` counts for the matrix products and convolutions of both passes, so
+    frozen layers cost less. Small models wait for memory and for Python instead, which the other two terms stand for.
+    `values` is the number of trainable weights plus that of the values that the layers put out, and `calls` is how
+    often a layer is called. The two factors are rounded from a fit to steps timed on one CPU core.
+
+    Parameters
+    ----------
+    model
+        It is left as it is.
+    inputs
+        One batch. Inputs that are a list or a dict become several arguments of the model.
+
+    Examples
+    --------
+    One layer has two products of 2 * 50 * 1000 * 100 operations each, and 100,000 weights and 5,000 outputs. That makes
+    20 + 21 + 5 million.
+
+    >>> import torch
+    >>> from fedext.clients import count_gflop
+    >>> count_gflop(torch.nn.Linear(1000, 100, bias=False), torch.zeros(50, 1000))
+    0.046
     """
     if not isinstance(model, nn.Module):
         raise SettingError(f"model must be an nn.Module, not {type(model).__name__}.")

@@ -1,4 +1,7 @@
-"""A PyTorch model's scores on a data set."""
+"""An evaluation reports `loss` and, for class scores, `accuracy`, both as if all the data were one batch.
+
+Where the targets are sequences, it also reports `perplexity`. Labels of -100 are padding, and do not count.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from types import MappingProxyType

@@ -49,42 +49,79 @@ _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class TorchClient(ClientApp):
-    """Trains as the request's config says, falling back on the run config.
+    """A whole ClientApp, made from a PyTorch model and each node's data.
 
-    It reads `local-steps` (or else `local-epochs`, 1 if absent), `batch-size` (32 if absent) and `lr`, and follows
-    every instruction of fedext's strategies. A request may also set `momentum` and `weight-decay`. Each task gets a
-    fresh model and optimiser.
+    Each task gets a fresh model and optimiser, and follows every instruction of fedext's strategies. The client reads
+    `lr`, `batch-size` (32 if absent) and `local-steps`, or else `local-epochs` (1 if absent), from the request and then
+    from the run config.
 
     Parameters
     ----------
     model
         A function that builds the model, or a model to copy.
-    data, test_data
-        One data set for each partition, or a function from a node's `Context` to its data set.
-        `test_data` is needed only for federated evaluation.
+    data
+        One data set for each `partition-id`, or a function from a node's `Context` to its data set. A data set needs a
+        length. An iterable one is read from a random place.
+    test_data
+        The same, for evaluation on the nodes.
     loss
-        A function of (outputs, targets) that returns the batch's mean loss.
+        A function of (outputs, targets) that returns the batch's mean loss. The default is cross-entropy.
     optimizer
-        Called with the parameters, and with `lr` if the config holds one. The default is plain SGD.
+        Called with the parameters, and with `lr` if the config holds one, as `partial(torch.optim.SGD, momentum=0.9)`
+        can be. The default is plain SGD.
     collate
-        Turns a list of examples into (inputs, targets). Inputs that are a list or a dict become several arguments.
+        Turns a list of examples into (inputs, targets), where examples are not such pairs. Inputs that are a list or a
+        dict become several arguments of the model.
     device
-        "auto" takes CUDA where there is one.
+        Where it trains. "auto" takes CUDA where there is one.
     mods
-        Flower mods.
+        Flower mods. `compression_mod` is added, after any `repeatable_mod`, `DurableState` and `LatencyMod` at the
+        start of the list.
     stack
-        Whether `simulate` trains the tasks in flight as one batch. None does where that is possible and pays.
+        Whether `simulate` [trains many tasks as one batch](docs/reference/simulation.md#stacked-training). By default
+        it does where that is possible and pays.
     parts
         Further `Part`s, for instructions that are not fedext's.
     exchange
-        What travels: "all" of the state dict, or only what is "trainable". Frozen weights are then built once for
-        each process, under a fixed seed, and checked against the server's by a digest.
+        What travels: "all" of the state dict, or only what is ["trainable"](docs/reference/clients.md#frozen-weights).
     clip_norm
-        Shorten each step's gradient to this L2 norm.
+        Shortens each step's gradient, with any proximal term, to this L2 norm.
     mixed_precision
-        Train under `torch.autocast` in "bfloat16" or "float16".
+        Trains and evaluates under `torch.autocast`. A float16 step that overflows is done again at a lower scale, and
+        not skipped.
     metrics
-        Further scores of an evaluation, by name. Each is a function of (outputs, targets) for a whole test set.
+        Further [scores](docs/reference/metrics.md) of an evaluation, by name. Each is a function of (outputs, targets)
+        for a whole test set.
+
+    Examples
+    --------
+    Two nodes learn to tell two points apart:
+
+    >>> import torch
+    >>> from flwr.app import ConfigRecord
+    >>> from torch.utils.data import TensorDataset
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.clients import TorchClient
+    >>> from fedext.strategies import FedBuff
+    >>> points = TensorDataset(torch.eye(2), torch.tensor([0, 1]))
+    >>> client = TorchClient(lambda: torch.nn.Linear(2, 2), [points, points], device="cpu")
+    >>> config = ConfigRecord({"lr": 0.5, "local-steps": 20, "batch-size": 2})
+    >>> result = simulate(
+    ...     FedBuff(), client, client.initial_arrays(), Fleet.equal(2),
+    ...     num_rounds=2, train_config=config, evaluate_fn=client.evaluate_fn(points),
+    ... )
+    >>> result.evaluate_metrics_serverapp[2]["accuracy"]
+    1.0
+    >>> client.model(result.arrays)(torch.eye(2)).argmax(1).tolist()
+    [0, 1]
+
+    Notes
+    -----
+    - A request may also set `momentum` and `weight-decay`, if the optimiser has them. It may not set `lr-schedule`: to
+      change `lr` during a run, override the strategy's `configure_train`.
+    - Batches are always full, because an epoch's last one is topped up from the next shuffle.
+    - A model that has arrays outside its state dict, such as fixed random features, is always built under one seed, so
+      that all nodes have the same.
     """
 
     def __init__(
@@ -129,7 +166,7 @@ class TorchClient(ClientApp):
         self.evaluate()(self._evaluate)
 
     def initial_arrays(self, seed: int = 0) -> ArrayRecord:
-        """Return the arrays that travel, of a model that is built under this seed."""
+        """Return a run's first arrays: those that travel, of a model that is built under this seed."""
         return self._models.first_arrays(seed, partial(pick_device, self._device))
 
     def model(self, arrays: ArrayRecord) -> nn.Module:
@@ -138,7 +175,7 @@ class TorchClient(ClientApp):
         return copy_of(model) if isinstance(self._models, SharedBase) else model
 
     def evaluate_fn(self, dataset: Dataset[Any]) -> EvaluateFn:
-        """Return an `evaluate_fn` that gives the global model's loss and accuracy on `dataset`."""
+        """Return an `evaluate_fn` for the server, which scores the global model on `dataset`."""
 
         def evaluate(version: int, arrays: ArrayRecord) -> MetricRecord:
             data = Batches(dataset, pick_device(self._device), self._collate)

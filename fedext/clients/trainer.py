@@ -1,4 +1,17 @@
-"""`train`: one call in place of a client's epoch loop."""
+"""`train` and `TorchClient` check a task in the same way. They refuse these, with an error that names the cause:
+
+- A data set without a length, since that length is the client's `num-examples`.
+- A loss of PyTorch's with `reduction="none"`.
+- Lazy layers that have not been run yet, and a state dict with anything but dense tensors.
+- Arrays from the server that the model does not hold, such as those of PEFT's prompt tuning.
+- A lambda or a hook that holds on to weights, where a `TorchClient` must copy the model.
+- Under SCAFFOLD and FedNova, an optimiser other than SGD, or groups with different rates. SCAFFOLD also refuses
+  momentum.
+- Opacus under FedADM or AsyPFL, whose own gradients it would not protect, and its ghost clipping under TimelyFL, which
+  freezes layers. Its `BatchMemoryManager` is refused too, since a batch is then no step.
+"""
+
+# Beside `train`, this holds what a `TorchClient` shares with it: the way from a config to a finished task.
 
 import json
 import math
@@ -51,25 +64,67 @@ def train(
     parts: Sequence[type[Part]] = (),
     attachments: ArrayRecord | None = None,
 ) -> Trained:
-    """Train `model`, which holds the weights received, as the server's `config` says.
+    """Train a model as the server's config says, in the place of your own epoch loop.
 
-    It does the config's `local-steps`, or else `local-epochs` (from the config or the run config, 1 if absent), and
-    follows every instruction of fedext's strategies. Batches are moved to the model's device.
+    You keep your model, loader, loss and optimiser, and load the weights received as before. It does the config's
+    `local-steps`, or else its `local-epochs` (1 if absent), falling back on the run config. It also follows every
+    [instruction](docs/reference/message-keys.md) of fedext's strategies, such as FedProx's `proximal-mu`. The rate and
+    the batch size are those of your optimiser and loader.
 
     Parameters
     ----------
+    model
+        It holds the weights received, and is trained in place. Batches are moved to its device.
+    loader
+        Each batch is a pair (inputs, targets), or Hugging Face's dict with `labels`.
     loss
         A function of (outputs, targets) that returns the batch's mean loss.
+    optimizer
+        Any optimiser of the model's weights, including one that takes a closure.
     config
         The request's ConfigRecord, or the `config` of a `NumPyClient`'s `fit`.
     context
-        The node's Context, which keeps AsyPFL's personal model and the place in a loader whose order may repeat.
+        The node's Context. Its `state` keeps a personal model, and the place in the loader.
     unpack
-        Turns a batch into (inputs, targets), if it is not such a pair.
+        Turns any other batch into (inputs, targets), as `lambda batch: (batch["img"], batch["label"])` does.
     parts
-        Those of a strategy that has instructions of its own: its `client_parts`.
+        The `client_parts` of a strategy that has instructions of its own.
     attachments
-        The request's record of that name, for a strategy that sends arrays beside the model.
+        `message.content["attachments"]`, for a strategy that sends arrays beside the model, such as SCAFFOLD.
+
+    Returns
+    -------
+    Trained
+        [The result](docs/reference/clients.md#the-result-of-train). Return its `reply(message)` from a train handler,
+        or its `fit_result()` from a `NumPyClient`.
+
+    Examples
+    --------
+    The loss is (w - 1)^2, so each step at a rate of 0.25 halves the distance from w to 1:
+
+    >>> import torch
+    >>> from flwr.app import Context, RecordDict
+    >>> from torch.utils.data import DataLoader, TensorDataset
+    >>> from fedext.clients import train
+    >>> model = torch.nn.Linear(1, 1, bias=False)
+    >>> _ = model.load_state_dict({"weight": torch.zeros(1, 1)})
+    >>> loader = DataLoader(TensorDataset(torch.ones(4, 1), torch.ones(4, 1)), batch_size=2)
+    >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.25)
+    >>> context = Context(run_id=1, node_id=0, node_config={}, state=RecordDict(), run_config={})
+    >>> trained = train(model, loader, torch.nn.MSELoss(), optimizer, {"local-steps": 3}, context)
+    >>> (weight,), examples, metrics = trained.fit_result()
+    >>> weight.item(), examples, metrics["local-steps"]
+    (0.875, 4, 3)
+
+    Notes
+    -----
+    - `num-examples` is the number of examples that the loader's sampler draws from.
+    - A loader that may have the same order in every task goes on where the node's last task stopped, so that short
+      tasks do not all see the same batches.
+    - The model trains in training mode. Within it, a frozen part or a batch norm that you have put into `eval()` stays
+      so. If you have put a part into `eval()` that also has weights to train, only its frozen batch norms stay so.
+    - A scheduler that sets the rate from within the optimiser's `step` overrides AsyPFL's `lr-scale`.
+    - Opacus protects the weights alone. `train-loss` and `start-loss` are computed without noise.
     """
     device, settings = next(model.parameters()).device, merged_config(config, context)
     source = LoaderBatches(loader, unpack, device, context.state)
@@ -109,7 +164,22 @@ def _is_trained(loss: Loss, optimizer: torch.optim.Optimizer) -> bool:
 
 
 def load_personal(model: nn.Module, context: Context) -> bool:
-    """Load the node's personal model into `model`, whose frozen weights stay, and say whether it has one yet."""
+    """Load the node's personal model into `model`, and say whether the node has one yet.
+
+    Under AsyPFL, each node trains a model of its own beside the shared one, and keeps it in `context.state`. It holds
+    no frozen weights. So in an evaluate handler, load the weights received first, and then call this.
+
+    Examples
+    --------
+    A node that has not trained yet has none, and the model stays as it is:
+
+    >>> import torch
+    >>> from flwr.app import Context, RecordDict
+    >>> from fedext.clients import load_personal
+    >>> context = Context(run_id=1, node_id=0, node_config={}, state=RecordDict(), run_config={})
+    >>> load_personal(torch.nn.Linear(1, 1), context)
+    False
+    """
     return restore_personal(model, context.state)
 
 

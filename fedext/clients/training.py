@@ -1,4 +1,14 @@
-"""The one training loop. What an algorithm adds to it is a `Part`."""
+"""`train` and `TorchClient` share one training loop. On a GPU, three things differ:
+
+- The first step also loads kernels, which says nothing of the GPU's speed. In `compute-seconds` it counts as no longer
+  than the mean of the task's other steps, and TimelyFL's probe takes one more step, which is not counted.
+- Tensors that a loss holds, such as class weights, are copied to the GPU if the loss is a module or a `partial`. Those
+  that a function of your own refers to must be there already.
+- A label outside the model's classes trips an assertion in CUDA, after which the process cannot use the GPU. In a
+  simulation every later task then fails too, so look for the bad label on the CPU.
+"""
+
+# What an algorithm adds to the loop is a `Part`.
 
 import math
 import time
@@ -22,12 +32,30 @@ from fedext.core.errors import SettingError
 
 @dataclass
 class Training:
-    """One task on a client.
+    """One task on a client, as a `Part` sees it.
 
-    `sample(count, size)` gives batches for measurements, from a stream of their own, so that measuring leaves the
-    training's batches as they were. `everything()` goes through the data once, giving each batch with its size.
-    `received` holds what the server attached, as {attachment: {name: tensor}}.
-    Parts add to `metrics`, call `attach`, and name arrays to be `withheld`.
+    Attributes
+    ----------
+    model, loss, optimizer
+        What is being trained, and how.
+    config
+        The request's config, over the run config.
+    state
+        The node's `context.state`, which lasts from task to task.
+    batch_size, examples, epoch_steps
+        The examples in a batch, those that the node has, and the steps of one pass over them.
+    batches
+        The batches that the loop trains on. A part should take none of them.
+    sample
+        `sample(count, size)` gives batches for measurements, and leaves the training's batches as they were.
+    everything
+        `everything()` goes through the data once, giving each batch with its size.
+    received
+        What the server sent beside the model, as {attachment: {name: tensor}}.
+    metrics
+        The reply's metrics, which a part may add to.
+    withheld
+        The names of arrays that are not to be uploaded, which a part may add to.
     """
 
     model: nn.Module
@@ -54,20 +82,68 @@ class Training:
         return {name: p for name, p in unfrozen.items() if id(p) in moved} or unfrozen
 
     def follow(self, key: str) -> Any:
-        """Read an instruction, and confirm it in the reply."""
+        """Return an instruction's value, and confirm it to the server by repeating it in the reply's metrics."""
         value = self.config[key]
         self.metrics[key] = len(value) if isinstance(value, list) else value
         return value
 
     def attach(self, attachment: str, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Upload what the task `collects`, by the model's names. An array that is left out is sent as zeros."""
+        """Upload an attachment that the task `collects`, such as a gradient, under the names of the model's arrays.
+
+        An array that is left out is sent as zeros.
+        """
         self.attachments[attachment] = tensors
 
 
 class Part:
-    """An addition to the loop. It is built before the first step, if the config holds its `key`.
+    """An addition to the training loop, which follows one instruction of a strategy.
 
-    Its constructor calls `training.follow(key)`, which returns the instruction's value and confirms it to the server.
+    An instruction is a key in the request's config. If that holds the part's `key`, the part is built before the first
+    step. Its constructor should call `training.follow(self.key)`, and it overrides whichever of the methods below it
+    needs. A task with a part of your own is never stacked.
+
+    A strategy lists its parts in `client_parts`. They reach a client in one of these ways:
+
+    - A `TorchClient` is given them by `simulate` and by the command line. A deployed device imports them, so their
+      module must be installed there or lie in its bundle.
+    - In an app of your own, pass them as `parts` to `TorchClient` or to `train`.
+    - Any other client follows the [message keys](docs/reference/message-keys.md) by hand.
+
+    Attributes
+    ----------
+    key
+        The instruction. A part with the key of one of fedext's takes its place.
+    training : Training
+        The task.
+
+    Examples
+    --------
+    This part adds the instruction's value to each gradient. The inputs are zero, so nothing else moves the weight, and
+    two steps at a rate of 0.5 move it by -2 * 0.5 * 3.
+
+    >>> import torch
+    >>> from flwr.app import ArrayRecord, ConfigRecord
+    >>> from torch.utils.data import TensorDataset
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.clients import Part, TorchClient
+    >>> from fedext.strategies import FedOpt
+    >>> class Pushed(Part):
+    ...     key = "push"
+    ...
+    ...     def __init__(self, training):
+    ...         super().__init__(training)
+    ...         self.strength = training.follow(self.key)
+    ...
+    ...     def after_backward(self):
+    ...         for parameter in self.training.trainable().values():
+    ...             parameter.grad += self.strength
+    >>> model, zeros = torch.nn.Linear(1, 1, bias=False), torch.zeros(1, 1)
+    >>> client = TorchClient(model, [TensorDataset(zeros, zeros)], loss=torch.nn.MSELoss(), parts=[Pushed])
+    >>> config = ConfigRecord({"lr": 0.5, "local-steps": 2, "batch-size": 1, "push": 3.0})
+    >>> first = ArrayRecord({"weight": zeros})
+    >>> result = simulate(FedOpt(), client, first, Fleet.equal(1), num_rounds=1, train_config=config)
+    >>> result.arrays["weight"].numpy().item()
+    -3.0
     """
 
     key: ClassVar[str]
@@ -76,25 +152,21 @@ class Part:
         self.training = training
 
     def after_backward(self) -> None:
-        """The batch's gradients are there, and the optimiser has yet to use them."""
+        """Called when the batch's gradients are there, and the optimiser has yet to use them."""
 
     def penalty(self) -> torch.Tensor | float:
         """Return the term whose gradient `after_backward` adds. Only an optimiser that reads the loss asks for it."""
         return 0.0
 
     def after_step(self, batch: Batch) -> None:
-        """The optimiser has moved the model."""
+        """Called with the batch, a pair (inputs, targets), once the optimiser has moved the model."""
 
     def finish(self) -> None:
-        """The last step has been taken."""
+        """Called after the last step."""
 
 
 def take_steps(training: Training, steps: int, known_parts: Sequence[type[Part]]) -> None:
-    """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one.
-
-    A GPU loads its libraries and kernels in the first step, which says nothing of its speed. So there, that
-    step is counted as no longer than the others' mean, and a probe takes one more step, which is not counted.
-    """
+    """Take `steps` steps, or as many as fit the config's `stop-seconds`, and at least one."""
     started = time.perf_counter()
     stop_at = started + training.config.get(keys.STOP_SECONDS, math.inf)
     if is_torchs(training.loss) and option_of(training.loss, "reduction") == "none":

@@ -15,7 +15,16 @@ from fedext.wire import records
 
 
 class Trained:
-    """What a task produced. `metrics` confirms its instructions, and may be added to."""
+    """What a task has produced.
+
+    Attributes
+    ----------
+    metrics : dict[str, float]
+        `num-examples`, `local-steps`, `train-loss`, `compute-seconds` and the confirmation of each instruction. Add
+        metrics of your own to it before you reply.
+    arrays : ArrayRecord
+        The arrays to upload, under the model's names.
+    """
 
     def __init__(
         self,
@@ -41,14 +50,22 @@ class Trained:
         return ArrayRecord({name: self._array(name) for name in self._tensors})
 
     def reply(self, request: Message) -> Message:
-        """Return the reply of a Message API client: the arrays that the request held, under the same names."""
+        """Return the reply of a train handler: the arrays that the request held, under the same names.
+
+        Names are matched through wrappers such as `torch.compile` and `DataParallel`, and under the names that PEFT
+        saves, so a server may send adapters alone. Where names differ, arrays are matched by position.
+        """
         name, sent = records.model_of(request)
         arrays = self._renamed(self._names.by_name_or_position(sent))
         metrics = MetricRecord(checks.python_numbers(self.metrics))
         return Message(RecordDict({name: arrays, "metrics": metrics}), reply_to=request)
 
     def fit_result(self) -> tuple[list[Any], int, dict[str, Any]]:
-        """Return what a `NumPyClient`'s `fit` must."""
+        """Return what a `NumPyClient`'s `fit` must: the arrays, the number of examples and the metrics.
+
+        The arrays are the whole state dict, less any that the strategy has frozen. A client that exchanges only
+        adapters returns a list of its own beside `metrics`.
+        """
         metrics = checks.python_numbers(self.metrics)
         return self.arrays.to_numpy_ndarrays(), int(metrics[keys.NUM_EXAMPLES]), metrics
 

@@ -1,4 +1,12 @@
-"""Trains in this process, and gives the other cores those tasks that cannot be stacked, once that pays."""
+"""With `workers=0`, a simulation uses up to eight cores. The environment variable `FEDEXT_CORES` sets another number.
+
+Stacks run side by side in threads. On Linux, with `threads=1`, the other tasks go to forks of the process once they
+have taken a second in all. Those of a plain ClientApp are among them.
+
+A fork would keep to itself what an app writes to a global or a closure. fedext looks for such changes around the tasks,
+and keeps an app that makes them in the main process. It cannot see into every object. So set `FEDEXT_CORES=1` for an
+app that remembers anything outside `context.state`, or whose tasks write to one file.
+"""
 
 import sys
 import time

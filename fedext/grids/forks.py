@@ -1,6 +1,12 @@
-"""Copies of this process that take work off it, on Linux. They start in milliseconds, and share its data.
+"""Forks start in milliseconds, share the process's data, and change no bit of a result.
 
-Nothing may rest on them. Where one fails, dies or stalls, its work is handed back, to be done here.
+If one dies, fails, or stalls for 20 seconds, its work is done again in the main process. What it prints, or logs to
+Flower, appears when its work is over. None is started under a debugger, once TensorFlow or JAX is imported or CUDA is
+in use, or without free memory for two copies of the process.
+
+A tuned study gives whole runs to forks, once its tuning has taken five seconds. Such a run appears when it has
+finished, so one that is interrupted begins again on `--resume`. With `--app`, `--tensorboard`, `--on-event` or another
+`--device` than `cpu`, runs are made in turn.
 """
 
 import ctypes

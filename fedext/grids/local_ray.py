@@ -1,4 +1,8 @@
-"""Starts and stops a Ray on this machine that contacts no other host, or joins a cluster."""
+"""With `workers=n`, fedext starts a Ray on this machine and stops it afterwards, unless one is running already.
+
+That Ray listens on the loopback address, sends no usage statistics, asks no cloud metadata address and writes nothing
+into your home folder. To use a cluster, call `ray.init` first, or pass `--ray-address` on the command line.
+"""
 
 import logging
 import signal

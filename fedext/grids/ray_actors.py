@@ -1,4 +1,17 @@
-"""A pool of Ray actors."""
+"""Each worker is a Ray actor, and the actors are spread over the cluster's machines.
+
+- Every machine needs fedext installed. Python modules of your own that a machine lacks are sent to it, if they have
+  been imported by the time that the actors start. Other files are not.
+- The ClientApp and its data go to each actor once, and each version of the model goes to Ray's object store once. A
+  slice of a tensor travels without the rest of that tensor.
+- Actors share the cluster's GPUs evenly, and each sees its own as `cuda:0`. A `TorchClient` whose device is `cpu`, or
+  `cuda:1` and above, asks for none.
+- An actor that dies is replaced, and its task runs again with the same result. That also holds if a machine other than
+  the head is lost. A task that kills four actors in a row ends the run. Ray's notice that a restart may lose its
+  arguments does not apply, since fedext keeps them.
+- If a study is tuned, or has at least as many runs as workers, `fedext compare` gives each worker whole runs, and each
+  appears once it has finished. With `--app` it always shares out single tasks.
+"""
 
 import gc
 import io

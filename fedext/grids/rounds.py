@@ -1,7 +1,13 @@
-"""Runs one of Flower's own strategies, through its own `start`, on the virtual clock.
+"""One of Flower's own strategies runs unchanged, through its own `start`, with the virtual clock as its Grid.
 
-The strategy is not changed. Its hooks are observed for the length of the run, and its Grid keeps the event log.
+`simulate` seeds its sampling, writes its rounds to the event log, and stops it at `max_seconds` or at the `target`,
+with its metrics kept. `timeout` is then the deadline of a round, and a wait for nodes passes in simulated time.
+
+Its replies are not checked, so Flower's FedAvg averages a NaN in. It cannot resume either, because its state is in its
+own loop. fedext's `FedOpt()` is FedAvg with checks and checkpoints.
 """
+
+# The strategy's hooks are observed for the length of the run, and its Grid keeps the event log.
 
 import math
 from collections.abc import Iterable, Iterator

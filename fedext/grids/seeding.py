@@ -1,4 +1,19 @@
-"""Seeds the global generators of Python, NumPy and PyTorch for a block, and puts them back afterwards."""
+"""On a CPU, a seed gives the same model and the same event log, bit for bit, for any number of workers or cores.
+
+That holds on one machine, with the same library versions and the same `threads`, which changes the order of sums.
+[Stacking](docs/reference/simulation.md#stacked-training) changes each update by rounding error, and so does a faster
+product with frozen weights on AMD's processors. Whether either is used never depends on a timing.
+
+- The global generators of Python, NumPy and PyTorch are seeded around each task, from the seed, the node and the task's
+  number. They are put back afterwards.
+- A client must keep what it remembers in `context.state`, and not in globals.
+- Evaluation has random numbers of its own, so turning it on changes nothing else.
+- A device's n-th task meets the same variations under every strategy, which makes comparisons fair.
+
+On a GPU, a seed gives the same schedule, batches and dropout masks, and updates that are equal but for rounding. cuDNN
+convolves with 10 bits (TF32) and adds in no fixed order, and [a deep model magnifies that](docs/performance.md). For
+runs that repeat exactly, set `torch.backends.cudnn.deterministic = True` and `torch.backends.cudnn.allow_tf32 = False`.
+"""
 
 import importlib.util
 import random
@@ -15,6 +30,7 @@ import numpy as np
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators of Python, NumPy and PyTorch for a block, and put them back afterwards."""
     with ExitStack() as restore:
         restore.enter_context(_preserving_python_and_numpy())
         random.seed(seed)

@@ -1,9 +1,32 @@
-"""The discrete-event simulation behind `VirtualGrid`.
+"""A task is one request to train. Its reply arrives once the device has downloaded, computed and uploaded:
 
-A task passes through start, the end of its computing, and arrival. The end of computing is known at the start,
-so the reply is not needed until then: all tasks in flight can train in parallel. The upload is timed from the
-reply's real size.
+    arrival  = dispatch + download + compute + upload
+    transfer = latency + 8 * bytes / bits per second
+    compute  = seconds per task + work * seconds per step
+    work     = steps * step-cost + extra-steps + extra-examples / batch-size
+
+The latency, the link speeds and both kinds of seconds are [the device's](docs/reference/fleets.md). If it names a
+`batch_size`, its seconds per step are scaled to the task's. Its first download also takes its `startup_seconds`.
+
+The **bytes** are the values of a message's arrays. Byte strings in its config or metrics count too, and so do lists of
+numbers, at 8 bytes a number. Names, headers, text and single settings are free. A compressed upload counts as encoded.
+
+A **step** is one gradient pass over one batch. A task is charged for at least one, and their number is the first of
+these that is known:
+
+1. The request's `local-steps`.
+2. The `local-steps` that the node last reported, for a request with the same `local-epochs` and `batch-size`.
+3. `local-epochs * ceil(num-examples / batch-size)`. Both settings come from the request or the run config. If they are
+   absent, 1 and 32 are assumed, with a warning.
+
+The **work** is usually just the steps. A strategy sets the three other [keys](docs/reference/message-keys.md) when it
+asks for more, such as a second gradient in each step. For `measure-start`, a node is charged the `extra-examples` that
+it last reported.
 """
+
+# A task passes through start, the end of its computing, and arrival. The end of computing is known at the start, so the
+# reply is not needed until then: all tasks in flight can train in parallel. The upload is timed from the reply's real
+# size.
 
 import heapq
 import math
@@ -73,6 +96,19 @@ SAVED_CLASSES = (_Rank, _Step, _Task, Outcome)
 
 
 class Timeline(Resumable):
+    """The simulation moves from one event to the next, by these rules:
+
+    - A device runs one task at a time. If it goes offline, its task fails at that instant.
+    - The server and evaluation take no time, and one device's link does not slow another's.
+    - At one instant, departures come first, then arrivals and failures in the order of the devices, then joins, and
+      then a strategy's timers. Each event is handled fully, with any new tasks that it causes, before the next. Where a
+      round selects more nodes than it waits for, the seed orders the arrivals that tie.
+    - The real machine's speed never shows. A reply's `compute-seconds` is replaced by the device's figure, and
+      `stop-seconds` is kept from the client.
+    - Under `simulate`, what a task writes to `context.state` takes effect when its reply arrives, so a lost task leaves
+      no trace. What an evaluation writes there is dropped.
+    """
+
     _saved = (
         *("now", "_meter", "_entries", "_heap", "_queues", "_tasks", "_unfetched"),
         *("_started", "_occasions", "_just_probed", "_offline", "_changes_taken"),

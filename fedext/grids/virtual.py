@@ -24,21 +24,36 @@ from fedext.wire.flower import FlowerRun
 class VirtualGrid(Resumable, Grid):
     """Wraps any Grid, and releases its replies in the order and at the times that a fleet dictates.
 
-    Tasks really train in the wrapped Grid, and nothing sleeps. Time passes only in `wait`, `pull_messages` and
-    `send_and_receive`, and every time-out is in simulated seconds.
+    Pass it to a strategy's `start` in that Grid's place. Tasks really train in the wrapped Grid, and nothing sleeps.
+    Time passes only in `wait`, `pull_messages` and `send_and_receive`, and every time-out is in simulated seconds.
+
+    The wrapped runtime keeps `context.state` and the random generators. So a run repeats only if the client has
+    [`repeatable_mod`](docs/reference/flower-apps.md#flowers-simulation-runtime).
 
     Parameters
     ----------
     grid
-        Where tasks train. It must have one node for each device; they are paired in order of node id.
+        Where tasks train. It must have one node for each device. They are paired in order of node id.
     fleet
         The devices.
     seed
-        Fixes the devices' random draws and the sampling of fedext's strategies.
+        Fixes the devices' variations and the sampling of fedext's strategies.
     run_config
         The app's `context.run_config`, if the clients read `local-epochs` or `batch-size` from it.
     connect_timeout
         Real seconds to wait for the wrapped Grid's nodes.
+
+    Examples
+    --------
+    In a ServerApp that `flwr run` starts with ten SuperNodes:
+
+    >>> from flwr.serverapp import ServerApp
+    >>> from fedext import Fleet, VirtualGrid
+    >>> app = ServerApp()
+    >>> @app.main()
+    ... def main(grid, context):
+    ...     grid = VirtualGrid(grid, Fleet.phones(10), seed=0, run_config=context.run_config)
+    ...     ...  # the app goes on as before, with strategy.start(grid, ...)
     """
 
     node_names: Mapping[int, str] = MappingProxyType({})

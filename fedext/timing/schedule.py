@@ -32,9 +32,32 @@ _LAYERS = 10
 
 @dataclass
 class Timing:
-    """`times` has the time of each version, and `contributors` the nodes whose updates went into one.
+    """What `simulate_timing` found.
 
-    `lost` counts tasks that failed or were given up, and `dropped` updates that the strategy refused.
+    Attributes
+    ----------
+    times
+        The simulated time of each version, from version 0 on.
+    versions : int
+        How many versions were made.
+    seconds
+        When the run ended.
+    updates
+        How many updates went into a version.
+    contributors
+        The nodes that those updates came from.
+    lost
+        Tasks that failed or were given up.
+    dropped
+        Updates that the strategy refused.
+    total_staleness, max_staleness
+        The sum and the largest of the updates' [staleness](docs/concepts.md#staleness).
+    mean_staleness : float or None
+        Its mean, or None without updates.
+    bytes_down, bytes_up
+        The traffic to the nodes, and from them.
+    server_seconds
+        How long the server was busy with messages and versions.
     """
 
     times: list[float] = field(default_factory=lambda: [0.0], repr=False)
@@ -72,22 +95,46 @@ def simulate_timing(
     message_seconds: float = 0.0,
     aggregation_seconds: float = 0.0,
 ) -> Timing:
-    """Run a strategy's scheduling and nothing else. With a free server, the times are those of `simulate`.
+    """Run a strategy's scheduling without any training, to learn its times, staleness and traffic.
+
+    This is fast enough for a million devices. With a server that takes no time, the results equal those of `simulate`
+    with clients that never raise. They say nothing of accuracy: more updates in the same time need not make a better
+    model.
 
     Parameters
     ----------
     strategy
-        One of fedext's. Overrides of `configure_train` and `aggregate_train` are not called.
+        One of fedext's. For Flower's FedAvg, give `FedOpt()`.
     model
         The model, or its size in bytes. A size stands for ten equal layers.
+    fleet, seed, num_rounds, max_seconds, timeout
+        As in `simulate`.
     train_config
         It must hold `local-steps`, and `batch-size` if the devices scale with that.
     examples
-        How many each node has.
+        How many examples each node has.
     message_seconds, aggregation_seconds
-        The server's time for each message that it sends or receives, and for each version. It does one thing at a time.
+        The server's time for each message that it sends or receives, and for each version. It does one thing at a time,
+        and the rest queues.
 
-    The other arguments are those of `simulate`.
+    Examples
+    --------
+    Two devices take 2 and 3 seconds a step, and each round waits for both:
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedOpt
+    >>> fleet, config = Fleet.scripted([2, 3]), {"local-steps": 10}
+    >>> timing = simulate_timing(FedOpt(), 1000, fleet, train_config=config, num_rounds=2)
+    >>> timing.times, timing.updates, timing.bytes_up
+    ([0.0, 30.0, 60.0], 4, 4000)
+
+    Notes
+    -----
+    FedADM and Oort are refused, because their schedules follow from what the clients learn. So is a strategy with
+    `privacy`, and SCAFFOLD with a size in the place of a model.
+
+    Overrides of `configure_train` and `aggregate_train` are not called, and uploads are not compressed. A metric that a
+    task `reports` is 1, unless it is a time or a count of steps.
     """
     if not isinstance(strategy, EventStrategy):
         raise SettingError("Timing alone needs one of fedext's strategies. FedOpt() is FedAvg.")

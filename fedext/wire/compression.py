@@ -1,10 +1,12 @@
-"""A model's change in fewer bytes, and back.
+"""A node sends the change that it has made to the model, in one of three forms:
 
-float16     each value in two bytes.
-int8        each array as its least value, a step of (max - min) / 255, and a byte for each value. A value is rounded
-            up or down at random, so that its mean is right (Alistarh et al., QSGD, NeurIPS 2017).
-topk:SHARE  that share of the whole model's values, the largest, each with its index. The rest is kept, and added to
-            the node's next change (Stich et al., Sparsified SGD with Memory, NeurIPS 2018).
+- `"float16"` sends each value in half precision, which is half the size of float32.
+- `"int8"` sends one byte for each value, which is a quarter. Each array also has its least value and a step of (max -
+  min) / 255, in 8 bytes. A value is rounded up or down at random, so that its mean is right (Alistarh et al., QSGD,
+  NeurIPS 2017).
+- `"topk:SHARE"`, such as `"topk:0.01"`, sends that share of the whole model's values, the largest in magnitude. Each
+  takes 8 bytes with its index, so the size is twice the share. The rest is kept, and added to the node's next change
+  (Stich et al., Sparsified SGD with Memory, NeurIPS 2018).
 """
 
 import math

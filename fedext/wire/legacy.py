@@ -1,4 +1,12 @@
-"""The message layout of a `NumPyClient`: arrays by position, scalar settings, and fixed record names."""
+"""A `NumPyClient` works under fedext's strategies as it is, and may share a run with Message API clients.
+
+Its messages have another layout: arrays go by position, and settings are scalars. fedext translates each message, so a
+list in the config reaches `fit` as JSON text. Such a client can upload arrays beside the model, but not receive any,
+which rules out SCAFFOLD.
+
+Outside `simulate`, the server cannot know a node's layout in advance. So each such node logs one `KeyError:
+'fitins.parameters'`, from which the server learns it and sends the task again. That counts as no failure.
+"""
 
 import json
 from collections.abc import Iterable, Mapping

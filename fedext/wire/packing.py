@@ -1,8 +1,20 @@
-"""Arrays are packed just before they travel and unpacked as they arrive, so no strategy or client sees them packed.
+"""Only the weights in an upload are compressed.
 
-A request's config says how: `upload-compression` names a method, and `bfloat16-arrays` lists those of the model's
-arrays that go both ways in two bytes. A packed array has its own `stype`.
+- Downloads travel as they are. So do running statistics, counters, and attachments such as FedADM's gradient.
+- With top-k, each node keeps what it has not sent in `context.state`, which takes a float32 copy of the model. A
+  simulation holds one for every node that has trained, and so does its checkpoint. What a rarely used node has kept
+  grows stale, and a reply that the server drops loses what it carried.
+- An upload with a change that is not finite, or too large for its form, is sent plain, so that the server can say what
+  is wrong with it.
+- A config with `clipping_norm` is refused, because a compressed update can be longer than the clipped one. Flower's
+  `fixedclipping_mod` and its client-side central privacy use that key.
+- For a bfloat16 model, use top-k only with `exchange="trainable"`. Otherwise the rounding of the server's float32 copy
+  is fed back as if it were a change.
 """
+
+# Arrays are packed just before they travel and unpacked as they arrive, so no strategy or client sees them packed. A
+# request's config says how: `upload-compression` names a method, and `bfloat16-arrays` lists those of the model's
+# arrays that go both ways in two bytes. A packed array has its own `stype`.
 
 import json
 from collections.abc import Collection, Mapping

@@ -1,4 +1,19 @@
-"""Finds out whether a model, its loss and its optimiser can be stacked: by what they are, and then by a trial."""
+"""A client can be stacked if all of these hold:
+
+- **The model** is one that `torch.func.vmap` can run, in single or double precision. It may have batch norm, dropout
+  and embeddings. It may not have recurrent layers, tied weights, an `EmbeddingBag`, sparse gradients, hooks, control
+  flow that depends on the data, or random numbers from Python or NumPy.
+- **The data** is a list of `TensorDataset`s of (inputs, targets), or of `Subset`s of those. `--augment` is fine, but a
+  transform of your own, `collate` or a function for the data is not.
+- **The optimiser** is SGD, Adam or AdamW, with all weights in one group at the config's `lr`. It may have any momentum
+  and weight decay, and the client any `clip_norm`.
+- **The client** is a `TorchClient`, or a subclass that leaves training as it is. It has no mods, `mixed_precision` or
+  `exchange="trainable"`.
+
+Before a run, two steps are tried both ways (on a GPU without TF32), and the client is not stacked if they differ.
+Behaviour that sets in only later escapes this trial. Under PyTorch 2.4, only a plain row of convolutions and linear
+layers passes it.
+"""
 
 import math
 import random

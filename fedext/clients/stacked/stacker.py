@@ -1,4 +1,13 @@
-"""Decides which of a `TorchClient`'s tasks can train together, and how many at once."""
+"""A task is left out of the stacks if it needs a `Part` of your own, or its request sets a momentum or weight decay.
+
+On a CPU, a stack must fit the caches. It holds up to 8 MiB of weights and optimiser state, 8 MiB of activations, and 32
+clients, or 64 if the model is tiny. Where fewer than four clients of a convolutional network fit, each trains alone
+with its channels last, which is faster.
+
+On a GPU the limits are 512 MiB, 2 GiB and 256 clients. The data stays there if it takes at most a quarter of the GPU's
+memory, so that a step sends only the indices of its batch. On either, at most 256 MiB of replies are made before they
+are needed.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
