@@ -15,15 +15,25 @@ from torch.utils.data import Dataset
 
 from fedext.clients.batches import Batches, Collate
 from fedext.clients.factories import SharedBase, WholeModels
-from fedext.clients.losses import Loss, all_batches, classification_loss, placed, score
+from fedext.clients.losses import Loss, classification_loss, placed
 from fedext.clients.metrics import Metric
 from fedext.clients.models import copy_of
-from fedext.clients.mods import compression_mod
+from fedext.clients.mods import with_compression
 from fedext.clients.products import quick_products
+from fedext.clients.scoring import all_batches, score
 from fedext.clients.stacked.examination import CannotStack, StackableModel
 from fedext.clients.stacked.stacker import TorchStacker
-from fedext.clients.stepping import PlainSGD, StepOptions
-from fedext.clients.trainer import draw_seeds, idle_task, load_personal, merged_config, run_task, unpacked, with_own
+from fedext.clients.stepping import OPTIMIZER_KEYS, StepOptions, make_optimizer
+from fedext.clients.trainer import (
+    batch_size_of,
+    draw_seeds,
+    idle_task,
+    load_personal,
+    merged_config,
+    run_task,
+    unpacked,
+    with_own,
+)
 from fedext.clients.training import Part, Training
 from fedext.core import checks, keys
 from fedext.core.errors import SettingError
@@ -33,50 +43,85 @@ from fedext.wire import flower, records
 NodeData: TypeAlias = Sequence[Dataset[Any]] | Callable[[Context], Dataset[Any]]
 
 _LARGEST_WORTH_STACKING = 64 * 2**20  # bytes: only a few larger models fit into what is trained ahead
-# Read from the request alone: in an app's run config, a momentum may as well be the server's.
-_OF_OPTIMIZER = {"momentum": "momentum", "weight-decay": "weight_decay", "weight_decay": "weight_decay"}
 _SCHEDULES = ("lr-schedule", "lr_schedule")
 _BESIDE_TASKS = {"initial_arrays", "model", "evaluate_fn", "_evaluate", "_score"}
 _PRECISIONS = {None: None, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class TorchClient(ClientApp):
-    """Trains as the request's config says, falling back on the run config.
+    """A whole ClientApp, made from a PyTorch model and each node's data.
 
-    It reads `local-steps` (or else `local-epochs`, 1 if absent), `batch-size` (32 if absent) and `lr`, and follows
-    every instruction of fedext's strategies. A request may also set `momentum` and `weight-decay`. Each task gets a
-    fresh model and optimiser.
+    Each task gets a fresh model and optimiser, and follows every instruction of fedext's strategies. The client reads
+    `lr`, `batch-size` (32 if absent) and `local-steps`, or else `local-epochs` (1 if absent), from the request and then
+    from the run config.
 
     Parameters
     ----------
     model
         A function that builds the model, or a model to copy.
-    data, test_data
-        One data set for each partition, or a function from a node's `Context` to its data set.
-        `test_data` is needed only for federated evaluation.
+    data
+        One data set for each `partition-id`, or a function from a node's `Context` to its data set. A data set needs a
+        length. An iterable one is read from a random place.
+    test_data
+        The same, for evaluation on the nodes.
     loss
-        A function of (outputs, targets) that returns the batch's mean loss.
+        A function of (outputs, targets) that returns the batch's mean loss. The default is cross-entropy.
     optimizer
-        Called with the parameters, and with `lr` if the config holds one. The default is plain SGD.
+        Called with the parameters, and with `lr` if the config holds one, as `partial(torch.optim.SGD, momentum=0.9)`
+        can be. The default is plain SGD.
     collate
-        Turns a list of examples into (inputs, targets). Inputs that are a list or a dict become several arguments.
+        Turns a list of examples into (inputs, targets), where examples are not such pairs. Inputs that are a list or a
+        dict become several arguments of the model.
     device
-        "auto" takes CUDA where there is one.
+        Where it trains. "auto" takes CUDA where there is one.
     mods
-        Flower mods.
+        Flower mods. `compression_mod` is added, after any `repeatable_mod`, `DurableState` and `LatencyMod` at the
+        start of the list.
     stack
-        Whether `simulate` trains the tasks in flight as one batch. None does where that is possible and pays.
+        Whether `simulate` [trains many tasks as one batch](docs/reference/simulation.md#stacked-training). By default
+        it does where that is possible and pays.
     parts
         Further `Part`s, for instructions that are not fedext's.
     exchange
-        What travels: "all" of the state dict, or only what is "trainable". Frozen weights are then built once for
-        each process, under a fixed seed, and checked against the server's by a digest.
+        What travels: "all" of the state dict, or only what is ["trainable"](docs/reference/clients.md#frozen-weights).
     clip_norm
-        Shorten each step's gradient to this L2 norm.
+        Shortens each step's gradient, with any proximal term, to this L2 norm.
     mixed_precision
-        Train under `torch.autocast` in "bfloat16" or "float16".
+        Trains and evaluates under `torch.autocast`. A float16 step that overflows is done again at a lower scale, and
+        not skipped.
     metrics
-        Further scores of an evaluation, by name. Each is a function of (outputs, targets) for a whole test set.
+        Further [scores](docs/reference/metrics.md) of an evaluation, by name. Each is a function of (outputs, targets)
+        for a whole test set.
+
+    Examples
+    --------
+    Two nodes learn to tell two points apart:
+
+    >>> import torch
+    >>> from flwr.app import ConfigRecord
+    >>> from torch.utils.data import TensorDataset
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.clients import TorchClient
+    >>> from fedext.strategies import FedBuff
+    >>> points = TensorDataset(torch.eye(2), torch.tensor([0, 1]))
+    >>> client = TorchClient(lambda: torch.nn.Linear(2, 2), [points, points], device="cpu")
+    >>> config = ConfigRecord({"lr": 0.5, "local-steps": 20, "batch-size": 2})
+    >>> result = simulate(
+    ...     FedBuff(), client, client.initial_arrays(), Fleet.equal(2),
+    ...     num_rounds=2, train_config=config, evaluate_fn=client.evaluate_fn(points),
+    ... )
+    >>> result.evaluate_metrics_serverapp[2]["accuracy"]
+    1.0
+    >>> client.model(result.arrays)(torch.eye(2)).argmax(1).tolist()
+    [0, 1]
+
+    Notes
+    -----
+    - A request may also set `momentum` and `weight-decay`, if the optimiser has them. It may not set `lr-schedule`: to
+      change `lr` during a run, override the strategy's `configure_train`.
+    - Batches are always full, because an epoch's last one is topped up from the next shuffle.
+    - A model that has arrays outside its state dict, such as fixed random features, is always built under one seed, so
+      that all nodes have the same.
     """
 
     def __init__(
@@ -97,7 +142,7 @@ class TorchClient(ClientApp):
         mixed_precision: Literal["bfloat16", "float16"] | None = None,
         metrics: Mapping[str, Metric] | None = None,
     ) -> None:
-        super().__init__(mods=[*([] if compression_mod in mods else [compression_mod]), *mods])
+        super().__init__(mods=with_compression(mods))
         if not callable(model):
             raise SettingError(f"model must be an nn.Module or a function that builds one, not {type(model).__name__}.")
         if isinstance(loss, type) or not callable(loss):
@@ -121,7 +166,7 @@ class TorchClient(ClientApp):
         self.evaluate()(self._evaluate)
 
     def initial_arrays(self, seed: int = 0) -> ArrayRecord:
-        """Return the arrays that travel, of a model that is built under this seed."""
+        """Return a run's first arrays: those that travel, of a model that is built under this seed."""
         return self._models.first_arrays(seed, partial(pick_device, self._device))
 
     def model(self, arrays: ArrayRecord) -> nn.Module:
@@ -130,7 +175,7 @@ class TorchClient(ClientApp):
         return copy_of(model) if isinstance(self._models, SharedBase) else model
 
     def evaluate_fn(self, dataset: Dataset[Any]) -> EvaluateFn:
-        """Return an `evaluate_fn` that gives the global model's loss and accuracy on `dataset`."""
+        """Return an `evaluate_fn` for the server, which scores the global model on `dataset`."""
 
         def evaluate(version: int, arrays: ArrayRecord) -> MetricRecord:
             data = Batches(dataset, pick_device(self._device), self._collate)
@@ -168,7 +213,7 @@ class TorchClient(ClientApp):
                 raise SettingError(f"This client cannot be stacked: {reason}.") from None
             flower.log.info("This client cannot be stacked: %s.", reason)
             return None
-        return TorchStacker(model, self._data, device, self._parts, [*_OF_OPTIMIZER, *_SCHEDULES, keys.FROZEN_DIGEST])
+        return TorchStacker(model, self._data, device, self._parts, [*OPTIMIZER_KEYS, *_SCHEDULES, keys.FROZEN_DIGEST])
 
     def _is_altered(self) -> bool:
         """A subclass may set itself up, add methods, and change what only the server calls."""
@@ -186,11 +231,11 @@ class TorchClient(ClientApp):
         model = self._model_of(message)
         if not data.size:
             return idle_task(model, config, self._parts).reply(message)
-        batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
+        batch_size = batch_size_of(config)
         training = Training(
             model=model,
             loss=placed(self._loss, device),
-            optimizer=self._make_optimizer(config, request, model),
+            optimizer=make_optimizer(self._optimizer, model, config, request),
             batches=data.shuffled(batch_size, order_seed),
             sample=lambda count, size: islice(data.shuffled(size, sample_seed), count),
             everything=partial(all_batches, model, data),
@@ -240,27 +285,6 @@ class TorchClient(ClientApp):
         else:
             raise SettingError(f"There are {len(source)} data sets, but this node's partition-id is {partition}.")
         return Batches(dataset, pick_device(self._device), self._collate)
-
-    def _make_optimizer(
-        self, config: Mapping[str, Any], request: Mapping[str, Any], model: nn.Module
-    ) -> torch.optim.Optimizer | PlainSGD:
-        rate: dict[str, Any] = (
-            {"lr": checks.number("lr", config[keys.LEARNING_RATE], at_least=0)} if keys.LEARNING_RATE in config else {}
-        )
-        if self._optimizer is None and not rate:
-            raise SettingError("There is no learning rate: pass train_config=ConfigRecord({'lr': 0.1}).")
-        given = {
-            name: checks.number(key, request[key], at_least=0) for key, name in _OF_OPTIMIZER.items() if key in request
-        }
-        build = self._optimizer or (torch.optim.SGD if given else PlainSGD)
-        optimizer = build([p for p in model.parameters() if p.requires_grad], **rate)
-        decays_some = any(group.get("weight_decay") for group in optimizer.param_groups)
-        for group in optimizer.param_groups if given else ():
-            for name in given.keys() - group.keys():
-                raise SettingError(f"The config sets {name}, which {type(optimizer).__name__} lacks. Leave it out.")
-            is_exempt = decays_some and not group.get("weight_decay")  # as biases often are
-            group.update(given | ({"weight_decay": 0.0} if is_exempt else {}))
-        return optimizer
 
 
 def pick_device(device: str | torch.device) -> torch.device:

@@ -1,4 +1,19 @@
-"""Finds out whether a model, its loss and its optimiser can be stacked: by what they are, and then by a trial."""
+"""A client can be stacked if all of these hold:
+
+- **The model** is one that `torch.func.vmap` can run, in single or double precision. It may have batch norm, dropout
+  and embeddings. It may not have recurrent layers, tied weights, an `EmbeddingBag`, sparse gradients, hooks, control
+  flow that depends on the data, or random numbers from Python or NumPy.
+- **The data** is a list of `TensorDataset`s of (inputs, targets), or of `Subset`s of those. `--augment` is fine, but a
+  transform of your own, `collate` or a function for the data is not.
+- **The optimiser** is SGD, Adam or AdamW, with all weights in one group at the config's `lr`. It may have any momentum
+  and weight decay, and the client any `clip_norm`.
+- **The client** is a `TorchClient`, or a subclass that leaves training as it is. It has no mods, `mixed_precision` or
+  `exchange="trainable"`.
+
+Before a run, two steps are tried both ways (on a GPU without TF32), and the client is not stacked if they differ.
+Behaviour that sets in only later escapes this trial. Under PyTorch 2.4, only a plain row of convolutions and linear
+layers passes it.
+"""
 
 import math
 import random
@@ -14,9 +29,10 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedext.clients.batches import PADDING, Batches
-from fedext.clients.losses import Loss, all_batches, loss_on
+from fedext.clients.losses import Loss, loss_on
 from fedext.clients.models import copy_of, frozen_in, load_weights, set_training, without_cudnn
 from fedext.clients.parts import start_metrics
+from fedext.clients.scoring import all_batches
 from fedext.clients.stacked.chain import Chain
 from fedext.clients.stacked.feed import Rows
 from fedext.clients.stacked.mapped import Mapped
@@ -81,6 +97,7 @@ class StackableModel:
         return start_metrics(model, all_batches(model, data), self.loss, data.size)
 
     def _count_draws(self, build: Callable[[], nn.Module]) -> int:
+        """Needed even if only a GPU draws, since a build that calls `torch.manual_seed` reseeds the GPU too."""
         weights = sum(array.numel() for array in self.state.values())
         if (draws := draws_of(build, _MOST_DRAWS_PER_WEIGHT * weights + _MOST_DRAWS_BESIDE)) is None:
             raise CannotStack("it draws random numbers, and building its model reseeds the generator or draws too many")

@@ -1,4 +1,13 @@
-"""Decides which of a `TorchClient`'s tasks can train together, and how many at once."""
+"""A task is left out of the stacks if it needs a `Part` of your own, or its request sets a momentum or weight decay.
+
+On a CPU, a stack must fit the caches. It holds up to 8 MiB of weights and optimiser state, 8 MiB of activations, and 32
+clients, or 64 if the model is tiny. Where fewer than four clients of a convolutional network fit, each trains alone
+with its channels last, which is faster.
+
+On a GPU the limits are 512 MiB, 2 GiB and 256 clients. The data stays there if it takes at most a quarter of the GPU's
+memory, so that a step sends only the indices of its batch. On either, at most 256 MiB of replies are made before they
+are needed.
+"""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,9 +23,9 @@ from fedext.clients.stacked.feed import Rows, moved_to
 from fedext.clients.stacked.lot import Lot, StackedPart, Task
 from fedext.clients.stacked.mapped import Mapped
 from fedext.clients.stacked.parts import SERVED
-from fedext.clients.trainer import merged_config, steps_of
+from fedext.clients.trainer import batch_size_of, merged_config, steps_of
 from fedext.clients.training import Part
-from fedext.core import checks, keys
+from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.grids.jobs import Job, Outcome
 from fedext.wire import records
@@ -71,7 +80,7 @@ class TorchStacker:
             return None
         parts = self._parts_of(config)
         try:
-            batch_size = checks.whole(keys.BATCH_SIZE, config.get(keys.BATCH_SIZE, keys.DEFAULT_BATCH_SIZE))
+            batch_size = batch_size_of(config)
             epoch_steps = math.ceil(rows.size / batch_size)
             rate = float(config[keys.LEARNING_RATE] * config.get(keys.LR_SCALE, 1))
             steps, wishes = steps_of(config, epoch_steps), [part.kind_of(model, config, rows) for part in parts]
