@@ -13,7 +13,7 @@ from fedext.core.errors import RunError
 from fedext.deploy import client_app
 from fedext.deploy.brief import CONFIG_KEY, Brief
 from fedext.deploy.bundles import create
-from fedext.deploy.node import checkup
+from fedext.deploy.node import accelerator, checkup
 from fedext.deploy.node.data import load_node_data
 from fedext.deploy.processes import free_port
 from fedext.wire.flower import server_identity
@@ -77,9 +77,9 @@ def bundle(tmp_path, monkeypatch):
 @pytest.fixture
 def hidden_gpu(tmp_path, monkeypatch):
     """The machine has signs of a GPU, and PyTorch finds none."""
-    monkeypatch.setattr(checkup, "_NVIDIA_FILES", [tmp_path])
+    monkeypatch.setattr(accelerator, "_NVIDIA_FILES", [tmp_path])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(checkup, "_check_accelerator_apart", checkup._check_accelerator)
+    monkeypatch.setattr(accelerator, "_check_accelerator_apart", accelerator.check_accelerator)
 
 
 def cuda_line(folder, capsys, monkeypatch, needs):
@@ -113,14 +113,14 @@ def test_a_node_refuses_to_join_without_its_gpu_and_never_imports_pytorch(bundle
 @pytest.mark.parametrize("server", NEEDS)
 def test_a_node_that_cannot_use_its_gpu_says_what_to_try(server):
     with pytest.raises(RunError, match="groups video and render"):
-        checkup.require_device({"device": "cuda"}, NEEDS[server], print)
+        accelerator.require_device({"device": "cuda"}, NEEDS[server], print)
 
 
 @pytest.mark.usefixtures("hidden_gpu")
 def test_auto_warns_of_a_gpu_that_stays_idle_and_cpu_does_not():
     said = []
     for wanted in ("auto", "cpu"):
-        checkup.require_device({"device": wanted}, NEEDS["an experiment"], said.append)
+        accelerator.require_device({"device": wanted}, NEEDS["an experiment"], said.append)
     (line,) = said
     assert line.startswith("WARNING: There is an NVIDIA GPU")
     assert line.endswith("trains on its CPU.")
@@ -130,10 +130,10 @@ def test_auto_warns_of_a_gpu_that_stays_idle_and_cpu_does_not():
 def test_another_name_binds_only_an_experiment():
     said = []
     for server in ("its own app", "the server is away"):
-        checkup.require_device({"device": "camera-3"}, NEEDS[server], said.append)
+        accelerator.require_device({"device": "camera-3"}, NEEDS[server], said.append)
     assert len(said) == 1
     with pytest.raises(RunError, match="must be auto, cpu"):
-        checkup.require_device({"device": "camera-3"}, NEEDS["an experiment"], said.append)
+        accelerator.require_device({"device": "camera-3"}, NEEDS["an experiment"], said.append)
 
 
 @pytest.mark.parametrize(
@@ -148,6 +148,6 @@ def test_another_name_binds_only_an_experiment():
 def test_a_broken_pytorch_is_a_fault(code, seconds, words, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setattr(checkup, "_GPU_SECONDS", seconds)
+    monkeypatch.setattr(accelerator, "_GPU_SECONDS", seconds)
     with pytest.raises(RunError, match=words):
-        checkup.require_device({"device": "cuda"}, None, print)
+        accelerator.require_device({"device": "cuda"}, None, print)

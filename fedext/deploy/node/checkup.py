@@ -3,24 +3,24 @@
 import platform
 import socket
 import ssl
-import subprocess
-import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import chdir
 from dataclasses import dataclass
-from enum import Enum
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import httpx
 
 from fedext.core.checks import suggestion
-from fedext.core.errors import RunError, SettingError, cause_in
+from fedext.core.errors import SettingError
 from fedext.deploy import credentials
 from fedext.deploy.bundles import INFO_PATH, OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
+from fedext.deploy.node.accelerator import check_accelerator, device_of, is_gpu
+from fedext.deploy.node.findings import Finding, Grade
+
+__all__ = ["Grade", "check_device"]  # what the command needs
 
 # Flower refuses a signature dated 5 s ahead or 305 s behind. A clock that is near those limits will drift past them.
 _AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
@@ -28,21 +28,6 @@ _NEAR_LIMIT = 0.4
 _CONNECT_SECONDS = 10.0
 _OTHER_SERVER = "Use the bundle that was made with that server's, and the host name that it was made for."
 _NODE_KEYS = ("partition-id", "num-partitions", "device", "data", "data-dir", "code-dir", "model-dir", "state-dir")
-_NVIDIA_FILES = ("/dev/nvidiactl", "/dev/nvmap", "/proc/driver/nvidia", "/etc/nv_tegra_release")
-_GPU_SECONDS = 300.0  # a board that has just booted may load PyTorch and CUDA from an SD card
-
-
-class Grade(Enum):
-    OK = "ok"
-    WARNING = "warning"
-    FAULT = "FAULT"
-
-
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    grade: Grade
-    text: str
 
 
 @dataclass(frozen=True)
@@ -60,34 +45,18 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
     contact = ask_server(bundle)
     yield from contact.findings
     yield from check_settings(bundle.node_config, contact.needs)
-    wanted = _device_of(bundle.node_config)
+    wanted = device_of(bundle.node_config)
     try:
-        if contact.needs != {} or _is_gpu(wanted):
-            yield _check_accelerator(wanted)
+        if contact.needs != {} or is_gpu(wanted):
+            yield check_accelerator(wanted)
         if contact.needs == {}:
-            unchecked = "its data is" if _is_gpu(wanted) else "data and CUDA are"
+            unchecked = "its data is" if is_gpu(wanted) else "data and CUDA are"
             yield Finding("data", Grade.WARNING, f"The server runs an app of its own, so {unchecked} not checked.")
             return
         with chdir(bundle.folder):
             yield _check_data(bundle.node_config, contact.needs)
     except ImportError as error:
         yield Finding("PyTorch", Grade.FAULT, f"It cannot be loaded ({error}). Install a build for this device.")
-
-
-def require_device(
-    node_config: Mapping[str, Any], needs: Mapping[str, Any] | None, say: Callable[[str], object]
-) -> None:
-    """Refuse to join without the GPU that is asked for, and warn of one that `auto` would leave idle.
-
-    An app of the user's own may give `device` another meaning, so for it only cuda and cuda:N are binding.
-    """
-    wanted = _device_of(node_config)
-    if wanted == "cpu" or (wanted == "auto" and not _nvidia_files()) or (needs == {} and not _is_gpu(wanted)):
-        return
-    finding = _check_accelerator_apart(wanted)
-    if finding.grade is Grade.FAULT and (needs or _is_gpu(wanted)):
-        raise RunError(f'node.toml has device = "{wanted}", which cannot be used. {finding.text}')
-    say(f"CUDA: {finding.text}" if finding.grade is Grade.OK else f"WARNING: {finding.text}")
 
 
 def check_settings(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Iterator[Finding]:
@@ -147,56 +116,6 @@ def _compare_versions(bundle: DeviceBundle, info: Mapping[str, Any]) -> Iterator
             yield Finding("server", Grade.WARNING, f"Flower 1.39 also needs port {bundle.port + 1}, which is closed.")
 
 
-def _device_of(node_config: Mapping[str, Any]) -> str:
-    return str(node_config.get("device", "auto"))
-
-
-def _is_gpu(wanted: str) -> bool:
-    return wanted.startswith("cuda")
-
-
-def _nvidia_files() -> list[Path]:
-    return [path for path in map(Path, _NVIDIA_FILES) if path.exists()]
-
-
-def _check_accelerator_apart(wanted: str) -> Finding:
-    """Ask a process of its own, or PyTorch and a context on the GPU would stay in this one's memory for good."""
-    command = [sys.executable, "-P", "-m", __name__, wanted]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_GPU_SECONDS)
-    except subprocess.TimeoutExpired:
-        return Finding("CUDA", Grade.FAULT, f"PyTorch did not answer in {_GPU_SECONDS:g} s. Check the GPU's driver.")
-    if done.returncode:
-        cause = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-        return Finding("CUDA", Grade.FAULT, f"PyTorch failed ({cause}). Install a build for this device.")
-    grade, _, text = done.stdout.splitlines()[-1].partition(" ")
-    return Finding("CUDA", Grade(grade), text)
-
-
-def _check_accelerator(wanted: str) -> Finding:
-    import torch
-
-    from fedext.clients.torch_client import pick_device
-
-    try:
-        if (device := pick_device(wanted)).type == "cuda":
-            torch.nn.Conv2d(1, 1, 1).to(device)(torch.ones(1, 1, 2, 2, device=device)).sum().backward()
-            memory = torch.cuda.get_device_properties(device).total_memory / 2**30
-            return Finding("CUDA", Grade.OK, f"{torch.cuda.get_device_name(device)}, {memory:.1f} GiB")
-    except (SettingError, RuntimeError) as error:
-        is_hidden = _is_gpu(wanted) and not torch.cuda.is_available()
-        return Finding("CUDA", Grade.FAULT, (is_hidden and _why_hidden(torch.__version__)) or cause_in(error))
-    if wanted == "auto" and (reason := _why_hidden(torch.__version__)):
-        return Finding("CUDA", Grade.WARNING, f"{reason} Until then, this device trains on its CPU.")
-    return Finding("CUDA", Grade.OK, f"none; PyTorch {torch.__version__} will train on the {device.type.upper()}")
-
-
-def _why_hidden(torch_version: str) -> str | None:
-    """Say why PyTorch finds no GPU, if the machine has signs of one."""
-    cure = "Install a build for this GPU and its driver, and put the user into the groups video and render."
-    return f"There is an NVIDIA GPU, but PyTorch {torch_version} cannot use it. {cure}" if _nvidia_files() else None
-
-
 def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Finding:
     from fedext.deploy.brief import Brief
     from fedext.deploy.node.data import load_node_data
@@ -216,8 +135,3 @@ def _check_data(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None)
     source = node_config["data"]
     origin = f"its share of {brief.dataset}, not data of its own" if source == OWN_PARTITION else source
     return Finding("data", Grade.OK, f"{len(train):,} training and {len(test):,} test examples: {origin}")
-
-
-if __name__ == "__main__":
-    found = _check_accelerator(sys.argv[1])
-    print(f"\n{found.grade.value} {found.text}")

@@ -11,7 +11,9 @@ from fedext.core.errors import RunError, SettingError
 from fedext.deploy import credentials
 from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
-from fedext.deploy.node.checkup import Grade, ask_server, check_settings, require_device
+from fedext.deploy.node.accelerator import require_device
+from fedext.deploy.node.checkup import ask_server, check_settings
+from fedext.deploy.node.findings import Grade
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
