@@ -21,7 +21,18 @@ class Hosts:
         self.nodes = [f"{self.server}-{index}" for index in range(nodes)]
 
     def connect(self, node: int, is_up: bool) -> None:
-        _ip(self.server, f"link set near{node} {'master switch' if is_up else 'nomaster'}")
+        ip(self.server, f"link set near{node} {'master switch' if is_up else 'nomaster'}")
+
+
+@contextmanager
+def namespaces(*hosts: str) -> Iterator[None]:
+    """Make hosts that have loopback, and no other link yet."""
+    with ExitStack() as stack:
+        for host in hosts:
+            subprocess.run(["ip", "netns", "add", host], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", host], check=False)
+            ip(host, "link set lo up")
+        yield
 
 
 @contextmanager
@@ -44,23 +55,19 @@ def bad_network(
     hosts, faults = Hosts(nodes), ["-d", f"{delay_ms}+{jitter_ms}", "-l", loss_percent]
     if rate := round(kbps * 1000 / 8):  # a router's queue is finite, or TCP would never learn of the limit
         faults += ["-b", rate, "-c", max(round(rate * (_QUEUE_SECONDS + delay_ms / 1000)), _LEAST_QUEUE_BYTES)]
-    with ExitStack() as stack:
-        for host in (hosts.server, *hosts.nodes):
-            subprocess.run(["ip", "netns", "add", host], check=True)
-            stack.callback(subprocess.run, ["ip", "netns", "delete", host], check=False)
-            _ip(host, "link set lo up")
-        _ip(hosts.server, "link add switch type bridge", f"addr add {SERVER_ADDRESS}/24 dev switch")
-        _ip(hosts.server, "link set switch address 02:00:00:00:00:01 up")
+    with namespaces(hosts.server, *hosts.nodes), ExitStack() as stack:
+        ip(hosts.server, "link add switch type bridge", f"addr add {SERVER_ADDRESS}/24 dev switch")
+        ip(hosts.server, "link set switch address 02:00:00:00:00:01 up")
         for index, host in enumerate(hosts.nodes):
             near, far, hub = f"near{index}", f"far{index}", scratch / f"hub{index}"
-            _ip(hosts.server, f"tuntap add {near} mode tap", f"link set {near} master switch up")
+            ip(hosts.server, f"tuntap add {near} mode tap", f"link set {near} master switch up")
             stack.enter_context(running(host, "vde_switch", "--hub", "--tap", far, "--sock", hub))
             wait_for((hub / "ctl").exists, 10, "vde_switch")
             stack.enter_context(running(hosts.server, "wirefilter", "-v", f"{hub}:tap://{near}", *faults))
-            _ip(host, f"addr add 10.77.0.{10 + index}/24 dev {far}", f"link set {far} up")
+            ip(host, f"addr add 10.77.0.{10 + index}/24 dev {far}", f"link set {far} up")
         yield hosts
 
 
-def _ip(host: str, *commands: str) -> None:
+def ip(host: str, *commands: str) -> None:
     for command in commands:
         subprocess.run(["ip", "-n", host, *command.split()], check=True)

@@ -107,8 +107,12 @@ class ServerBundle(_Bundle):
     def database(self) -> Path:
         return self.state / "superlink.db"
 
+    def key_files(self) -> dict[str, Path]:
+        """Return the devices that may join, by name."""
+        return {path.stem: path for path in sorted(self.folder.glob("devices/*.pub"))}
+
     def device_keys(self) -> dict[str, bytes]:
-        return {path.stem: credentials.public_key_in(path) for path in sorted(self.folder.glob("devices/*.pub"))}
+        return {name: credentials.public_key_in(path) for name, path in self.key_files().items()}
 
 
 @dataclass(frozen=True)

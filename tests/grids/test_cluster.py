@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
+from benchmarks.network.hosts import ip, namespaces
 from fedext.cli import main
 from tests.helpers import assert_same_study
 from tests.processes import descendants, wait_until
@@ -56,10 +57,6 @@ evaluations = 10
 """
 
 
-def ip(line):
-    return subprocess.run(["ip", *line.split()], check=True, capture_output=True, text=True).stdout
-
-
 def kill_with_descendants(process):
     if process.poll() is None:
         for pid in (process.pid, *descendants(process.pid)):
@@ -72,14 +69,10 @@ def kill_with_descendants(process):
 def two_hosts():
     """A cable joins them, and neither has a route out."""
     hosts = [f"fedext-ray-{os.getpid()}-{index}" for index in range(2)]
-    with ExitStack() as stack:
-        for host in hosts:
-            ip(f"netns add {host}")
-            stack.callback(ip, f"netns delete {host}")
-        ip(f"-n {hosts[0]} link add cable type veth peer name cable netns {hosts[1]}")
+    with namespaces(*hosts):
+        ip(hosts[0], f"link add cable type veth peer name cable netns {hosts[1]}")
         for host, address in zip(hosts, (HEAD, OTHER), strict=True):
-            for command in (f"addr add {address}/24 dev cable", "link set cable up", "link set lo up"):
-                ip(f"-n {host} {command}")
+            ip(host, f"addr add {address}/24 dev cable", "link set cable up")
         yield hosts
 
 

@@ -32,12 +32,13 @@ class Admission:
             return
         self._stamps = stamps
         keys = {}
-        for path in sorted(self._bundle.folder.glob("devices/*.pub")):
+        for name, path in self._bundle.key_files().items():
             try:
-                keys[path.stem] = credentials.public_key_in(path)
+                keys[name] = credentials.public_key_in(path)
             except SettingError as error:  # it may still be being copied, and must not hold up another's removal
                 self._say(str(error))
-                keys |= {path.stem: self.keys[path.stem]} if path.stem in self.keys else {}
+                if name in self.keys:
+                    keys[name] = self.keys[name]
         before = self.keys
         self._take(keys)
         control.admit_only(keys)

@@ -78,7 +78,7 @@ def _of_server(bundle: ServerBundle) -> Status:
     if not out.exists() and (bundle.folder / out.name).exists():  # the bundle has moved, or was a container's
         out = bundle.folder / out.name
     status = _of_run(read_history(run)) if (run := latest_run(out)) else Status(str(out))
-    devices = {path.stem for path in bundle.folder.glob("devices/*.pub")}
+    devices = bundle.key_files().keys()
     status.nodes += [NodeStatus(name, "absent") for name in devices - {node.name for node in status.nodes}]
     if is_serving:
         status.prometheus = note.get("prometheus")

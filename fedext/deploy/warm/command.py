@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
+from fedext.deploy.processes import search_path
 from fedext.wire import flower
 
 
@@ -41,6 +42,5 @@ def flowers_help() -> str:
 
 def _run_flowers(flags: Sequence[str], reason: str) -> NoReturn:
     print(f"{reason}, so flower-supernode runs. It starts a process for each task.", file=sys.stderr, flush=True)
-    scripts = sysconfig.get_path("scripts")
-    path = os.pathsep.join([scripts, os.environ.get("PATH", os.defpath)])
-    os.execve(Path(scripts, "flower-supernode"), ["flower-supernode", *flags], os.environ | {"PATH": path})
+    program = Path(sysconfig.get_path("scripts"), "flower-supernode")
+    os.execve(program, [program.name, *flags], os.environ | {"PATH": search_path()})
