@@ -109,6 +109,14 @@ def test_a_wrong_setting_is_a_fault(lab, capsys, old, new, topic, words):
     assert words in check(lab.device, capsys)[1][topic]
 
 
+@pytest.mark.parametrize(("line", "words"), [("", "must say where the data is"), ('data = "x.npz"', "x.npz, does not")])
+def test_a_node_without_its_data_does_not_join(lab, capsys, line, words):
+    settings = (path := lab.device / "node.toml").read_text().replace('"auto"', '"cpu"')
+    path.write_text(settings.replace('data = "partition"', line))
+    assert main(["deploy", "node", str(lab.device)]) == 2
+    assert words in capsys.readouterr().err
+
+
 def test_a_server_that_is_not_there_is_a_fault(tmp_path, capsys):
     _, device = create(tmp_path, "127.0.0.1", free_port(), ["pi"])
     assert "does not answer" in check(device, capsys)[1]["server"]

@@ -48,12 +48,10 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
 
 def _refuse_absent_data(bundle: DeviceBundle) -> None:
     """Only `fedext deploy check` loads the data: PyTorch would stay in this process's memory for good."""
-    source = str(bundle.node_config.get("data"))
-    if (
-        source != OWN_PARTITION
-        and ":" not in source
-        and not (path := bundle.folder / Path(source).expanduser()).exists()
-    ):
+    if not isinstance(source := bundle.node_config.get("data"), str):
+        raise SettingError(f'node.toml must say where the data is: data = "PATH", or "{OWN_PARTITION}".')
+    path = bundle.folder / Path(source).expanduser()
+    if source != OWN_PARTITION and ":" not in source and not path.exists():
         raise SettingError(f"This device's data, {path}, does not exist. Correct data in node.toml.")
 
 
