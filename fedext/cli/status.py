@@ -11,6 +11,20 @@ _HEADINGS = ("Node", "State", "Device", "fedext", "Updates", "Last error")
 
 
 def as_json(status: Status) -> str:
+    """With `--json`, the answer is one object. A null stands for what is unknown, or has not happened.
+
+    | Key | Holds |
+    |---|---|
+    | `format` | The version of this format, which is 1 |
+    | `run`, `state` | The run's folder, and its state |
+    | `detail` | The limit that was reached, or the error |
+    | `strategy`, `version`, `updates`, `seconds` | The strategy's name, and how far the run has come |
+    | `metric`, `value` | The run's metric, and its latest value |
+    | `prometheus` | The URL of the metrics, while the server is up |
+    | `nodes` | For each: `name`, `state`, `device`, `fedext`, `updates`, `last_error` and `last_error_at` |
+
+    `seconds` and `last_error_at` count the run's own seconds, which stand still while it is stopped.
+    """
     return json.dumps({"format": FORMAT_VERSION} | asdict(status), indent=2)
 
 

@@ -1,4 +1,15 @@
-"""The folders that `fedext deploy init` makes: one for the server, and one for each device."""
+"""A bundle is the folder that one machine needs to take part. `fedext deploy init` makes them all:
+
+    lab/server/              server.toml, ca.crt, server.crt, server.key, fedext-server.service
+    lab/server/devices/      NAME.pub, the public key of each device that may join
+    lab/devices/NAME/        node.toml, ca.crt, node.key, fedext-node.service
+
+Each bundle holds a private key, of mode 600, so move it to its machine and keep no copy. There it gains a folder
+`state`, and serves one command at a time.
+
+The server's certificate is made for the name or address in `--host`, and lasts ten years. To change the name or renew
+the certificate, make new bundles. The key of the authority that signed it is not kept, so that it cannot be stolen.
+"""
 
 import ipaddress
 import re
@@ -75,6 +86,18 @@ class _Bundle:
 
 @dataclass(frozen=True)
 class ServerBundle(_Bundle):
+    """`fedext deploy init` fills this file in, and you will seldom need to edit it. Any other key is refused.
+
+    | Key | Meaning |
+    |---|---|
+    | `format` | The version of the file's format, which is 1 |
+    | `host` | The name that the certificate was made for. New devices get it in their `node.toml` |
+    | `port` | The port for devices, 9092 unless `init` was given `--port` |
+    | `listen` | The address to listen on. It starts as all interfaces, or as loopback if `host` is a loopback one |
+    | `partitions` | How many devices have had a bundle. It is the next `partition-id`, and the default of `--clients` |
+    | `prometheus` | Where [the metrics](docs/reference/monitoring.md#prometheus-metrics) are served, or `"off"` |
+    """
+
     listen: str
     partitions: int
     prometheus: str = _PROMETHEUS
@@ -117,6 +140,30 @@ class ServerBundle(_Bundle):
 
 @dataclass(frozen=True)
 class DeviceBundle(_Bundle):
+    """The keys at the top of the file say how the device joins. Any other key there is refused.
+
+    | Key | Meaning |
+    |---|---|
+    | `format` | The version of the file's format, which is 1 |
+    | `host`, `port` | Where the server is. `host` must be the name that its certificate was made for |
+    | `warm` | `false` runs Flower's own node in place of [the warm one](docs/reference/warm-node.md) |
+    | `max-memory` | A task whose process takes more MiB fails. The default, 0, is no limit. It needs a warm node |
+
+    The table `[node-config]` says how it trains. An app of your own gets it as `context.node_config`, and may add keys.
+    Relative paths start from the bundle.
+
+    | Key | Meaning |
+    |---|---|
+    | `data` | [What it trains on](docs/reference/deployment.md#a-devices-data). A new bundle has `"partition"` |
+    | `device` | [Where it trains](docs/reference/deployment.md#cpu-or-gpu): `"auto"`, `"cpu"`, `"cuda"` or `"cuda:N"` |
+    | `partition-id` | Its number, from 0, which picks its share under `data = "partition"` |
+    | `num-partitions` | How many devices there were when the bundle was made. It is for apps of your own |
+    | `data-dir` | Its copy of the experiment's data set, under `data = "partition"` |
+    | `code-dir` | A further folder in which to look for your modules, such as that of a `--model` |
+    | `model-dir` | Its copy of the experiment's pretrained model, which is otherwise downloaded |
+    | `state-dir` | Where it keeps what must outlast a reboot, such as a personal model. The default is `state` |
+    """
+
     node_config: Mapping[str, Any]
     is_warm: bool = True
     max_memory: int = 0  # in MiB, where 0 is no limit
@@ -159,7 +206,7 @@ def create(folder: Path, host: str | None, port: int | None, names: Sequence[str
         fields = {"host": bundle.host, "port": bundle.port, "partition": partition, "partitions": total}
         (device / "node.toml").write_text(_DEVICE_FILE.format(format=FORMAT_VERSION, **fields))
         shutil.copy(bundle.authority, device)
-        shutil.copy(FILES / "systemd" / "fedext-node.service", device)
+        _add_unit("node", device)
         credentials.write_node_key(device / "node.key", server / "devices" / f"{name}.pub")
     return made
 
@@ -203,9 +250,27 @@ def _create_server(folder: Path, host: str | None, port: int) -> None:
     folder.mkdir(mode=0o700, parents=True)
     (folder / "devices").mkdir()
     credentials.write_certificates([host], folder / "ca.crt", folder / "server.crt", folder / "server.key")
-    shutil.copy(FILES / "systemd" / "fedext-server.service", folder)
+    _add_unit("server", folder)
     fields = {"host": host, "listen": listen, "port": port, "partitions": 0}
     (folder / "server.toml").write_text(_SERVER_FILE.format(format=FORMAT_VERSION, **fields))
+
+
+def _add_unit(role: str, folder: Path) -> None:
+    """Each bundle has a systemd unit, which runs as the user `fedext` and expects fedext in `/opt/fedext`.
+
+    - `fedext-server.service` expects the bundle as `/var/lib/fedext/server`, with an `experiment.toml` in it. It starts
+      again 30 s after a failure, unless that was a mistake in the settings.
+    - `fedext-node.service` expects the bundle as `/var/lib/fedext/node`, and starts again 30 s after any end. So a
+      board that boots with the wrong time, or before its GPU is ready, joins once that has passed.
+
+    A Jetson opens its GPU only to the groups `video` and `render`, so put the user into both. On a PC, NVIDIA's driver
+    makes its files in `/dev` with a setuid program, which the unit's `NoNewPrivileges` forbids. The unit therefore runs
+    `nvidia-modprobe` as root before it starts the node.
+
+    For Docker, `deploy/compose.yaml` has the services `server`, `node` and `cuda-node`. The last adds the group
+    `video`, and takes the host's number for `render` from the variable `RENDER_GROUP`.
+    """
+    shutil.copy(FILES / "systemd" / f"fedext-{role}.service", folder)
 
 
 def _read(folder: Path, name: str, own_keys: Mapping[str, type], *other_files: str) -> list[Any]:

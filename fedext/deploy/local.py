@@ -1,4 +1,12 @@
-"""A whole deployment on this machine, which leaves nothing behind but its run folder."""
+"""`fedext deploy local` rehearses a deployment on one machine, with TLS and authentication as on many.
+
+It starts a server and `--clients` nodes (3 by default, and at most 1,000), trains, writes the report, and removes all
+but the run folder. The nodes take a GPU if there is one, unless `--device` says otherwise. With `--cold` they are
+Flower's own nodes, and not warm ones.
+
+Given the same `--out`, the command resumes the run. The nodes' state, such as personal models, is kept in `node-state`
+there.
+"""
 
 import dataclasses
 import re

@@ -1,4 +1,20 @@
-"""The ServerApp that runs an experiment file on real devices, resuming the run in its folder."""
+"""A deployment runs one strategy of an [experiment](docs/reference/experiment-files.md), with its first seed.
+
+- If the file has several strategies, pick one with `--strategy`. If it has none, the strategy is `fedbuff`.
+- Lists of settings are refused. Sweep them in a simulation, and deploy the `best.toml` that it writes.
+- Seconds are real, also those of `max-seconds`. The real devices take the place of `--fleet`.
+- A run that is given no length stops at its target, or after 30 versions for each client. That is 25 on digits, and 5
+  with a pretrained model.
+- `fedavg` and `fedprox` run as `FedOpt` and `AdaptiveFedProx`, which do the same arithmetic and can resume.
+- The server evaluates on the test set of the experiment's `dataset`, which also fixes the shape of an input and the
+  number of classes.
+- The module of a `--model` or a `--client` is not sent to the devices. Put it into each bundle, or install it.
+
+This is an ordinary Flower app, so it also runs on a SuperLink of your own. Give each SuperNode `data`, `partition-id`
+and `state-dir` in its node config, and submit the app with absolute paths on the server:
+
+    flwr run deploy/app -c "experiment='/full/path.toml' out='/full/path'"
+"""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,14 @@
-"""The GPU."""
+"""`device` in the `[node-config]` of `node.toml` says where a device trains.
+
+- `"auto"`, as in a new bundle, takes a GPU if PyTorch can use one, and otherwise the CPU. If the machine shows signs of
+  an NVIDIA GPU that PyTorch cannot use, `fedext deploy check` and `fedext deploy node` warn of it.
+- `"cuda"` or `"cuda:N"` insists on a GPU. Without it, the check fails and the node refuses to join. This holds while
+  the server is away too, and with an app of your own.
+- `"cpu"` leaves any GPU alone.
+
+[A warm node](docs/reference/warm-node.md) sets up CUDA once for each run. Flower's own node does so for each task, so
+give its tasks enough steps to outweigh that. `fedext calibrate` shows the overhead.
+"""
 
 import subprocess
 import sys

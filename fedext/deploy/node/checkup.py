@@ -1,4 +1,19 @@
-"""Checks a device before it joins."""
+"""`fedext deploy check` tells whether a device is ready to join. Run it there while the server is up.
+
+It prints a line for each topic, graded `ok`, `warning` or `FAULT`, and exits with status 1 if there is a fault.
+
+| Topic | What is checked |
+|---|---|
+| `server`, `certificate` | The server answers, and is the one that this bundle was made for |
+| `key` | The server knows the device's key, and no other user can read it |
+| `clock` | The clock is near the server's. Flower refuses one that is 5 s fast or 305 s slow |
+| `versions` | Both sides have the same Flower and fedext. Flower 1.39 cannot talk to a later one |
+| `settings` | fedext reads every key of `[node-config]`. One that looks mistyped is a fault |
+| `CUDA` | A convolution runs on the GPU, if one is to be used |
+| `data` | The data and the model load, and fit the server's experiment |
+
+If the server runs an app of its own, the data is not checked, and a mistyped key is only a warning.
+"""
 
 import platform
 import socket

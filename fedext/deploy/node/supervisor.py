@@ -1,4 +1,9 @@
-"""Keeps a device's SuperNode running."""
+"""`fedext deploy node` joins the server, and stays joined until it is interrupted.
+
+If the server is away, it waits, and if the SuperNode ends, it starts another after 5 s. It refuses to join where the
+check would find a fault in the certificate, the key, the clock, the versions, the settings or the GPU, and where the
+data's file is missing. It does not load the data before the first task, so run the check too.
+"""
 
 import sys
 import time

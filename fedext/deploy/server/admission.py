@@ -1,4 +1,8 @@
-"""Which devices may join: those whose keys are in the server's bundle, at any moment."""
+"""A device may join while its key, `devices/NAME.pub`, is in the server's bundle. A running server follows that folder.
+
+To add a device, run `fedext deploy init SERVER_BUNDLE NAME`. Its bundle appears in `new-devices` there. To shut one
+out, delete its key. If you put the key back, the device may join again.
+"""
 
 import os
 from collections.abc import Callable, Mapping

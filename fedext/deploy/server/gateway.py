@@ -1,8 +1,24 @@
-"""The one port that devices see.
+"""Devices connect to the server, over TLS, and each proves who it is with its key. A device needs no open port.
 
-From Flower 1.40 on, a SuperLink serves devices and operators on the same port, and only devices must prove who they
-are. Anyone who reached it could register a key, or submit an app and so run code on the server and on every device.
-So the SuperLink listens on loopback, and this passes on the calls of devices alone.
+| Port | Opened by | Who must reach it |
+|---|---|---|
+| `port` in `server.toml`, 9092 | The gateway of `fedext deploy server`, on `listen` | Every device |
+| The next one, 9093, with Flower 1.39 only | The SuperLink, on `listen` | Every device |
+| 9464 | The server's [metrics](docs/reference/monitoring.md#prometheus-metrics), on loopback | Prometheus |
+| A free one | The SuperLink, on loopback | The server itself |
+| A free one, on a device | Flower's own node, on loopback | The device itself |
+
+From Flower 1.40 on, a SuperLink serves devices and operators on one port, and only devices must prove who they are.
+Anyone who reached that port could submit an app, and so run code on the server and on every device. So the SuperLink
+listens on loopback, and the gateway passes on the calls of devices alone. Put a SuperLink of your own behind a gateway
+too.
+
+The gateway answers two questions without a signature. It tells whoever knows a node's random id whether that node has
+work. And for the check of a device, it tells anyone the time, and tells whoever has a device's public key the server's
+versions and the experiment's settings, which include a table's column names and scaling.
+
+Other accounts on the server can still reach the SuperLink, and a device runs whatever app the server sends. You must
+trust both.
 """
 
 import asyncio

@@ -1,4 +1,23 @@
-"""A run's Prometheus metrics. They are kept up from the end of its log, so neither time nor memory grows with it."""
+"""The server publishes these metrics.
+
+| Metric | Labels | Meaning |
+|---|---|---|
+| `fedext_version` | | The newest version of the model |
+| `fedext_score` | `metric`, `on` | The latest evaluation, on the `server` or on the `nodes` |
+| `fedext_devices` | | The number of devices that may join |
+| `fedext_node_online` | `node` | 1 or 0, from when the node first joins the run |
+| `fedext_node_info` | `node`, `device`, `fedext` | Always 1. The labels say what the node trains with |
+| `fedext_node_updates_total` | `node` | The node's updates that went into the model |
+| `fedext_node_failures_total` | `node`, `reason` | Its failed tasks, by [reason](docs/reference/run-folder.md) |
+| `fedext_dropped_total` | | Valid updates that were not applied |
+| `fedext_bytes_total` | `direction` | Bytes sent `down` to the nodes, and `up` from them |
+| `fedext_task_seconds` | | A histogram of the time from a task's dispatch to its reply, less any wait in a queue |
+| `fedext_staleness` | | A histogram of the [staleness](docs/concepts.md#staleness) of applied updates |
+
+Counters cover the whole run, across restarts. A resume after a crash lowers them by the work that it undoes, which
+Prometheus takes for a reset. The server reads only the new lines of the run's log, so the time and memory of a scrape
+follow the number of nodes, and not the length of the run.
+"""
 
 import errno
 import json
@@ -114,7 +133,14 @@ class Metrics:
 
 @contextmanager
 def exporting(metrics: Metrics, setting: str, say: Callable[[str], object]) -> Iterator[str | None]:
-    """Serve in a thread, and yield the URL. A port that another server has taken is no reason not to train."""
+    """`--prometheus`, or `prometheus` in `server.toml`, takes another port, `HOST:PORT` or `off`.
+
+    The metrics have neither TLS nor a password, and hold the devices' names. They stay on loopback unless you name a
+    host, so give `0.0.0.0:9464` only on a network that you trust. In a container, give that and publish the port. If
+    the port is taken, as by a second server, the metrics get a free one. The server prints it, and so does `fedext
+    deploy status`.
+    """
+    # They are served in a thread, and their URL is yielded.
     if (wanted := prometheus_address(setting)) is None:
         yield None
         return

@@ -1,4 +1,9 @@
-"""How a deployment stands, from its server's bundle and its run's log. Nothing is asked over the network."""
+"""`fedext deploy status` reads files alone, so it works before, during and after a run.
+
+Give it the server's bundle, which remembers where its latest run went, or a run's folder, such as the `--out` of
+`fedext deploy local`. It exits with status 0 whatever the state is. On a device, use `fedext deploy check`. `fedext
+report` also works while a run goes on, and shows each node's times.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -21,7 +26,23 @@ _NOTE_FILE = "serving.json"
 
 @dataclass
 class NodeStatus:
-    """What is None is unknown, or has not happened."""
+    """Each node is in the first of these states that applies. After a run, that is as of its last moment.
+
+    | State | Meaning |
+    |---|---|
+    | `removed` | Its key is no longer in the server's bundle |
+    | `connected` | It has joined a server that is still `waiting` |
+    | `absent` | It has not joined this run, or the server that is `waiting` |
+    | `gone` | It is offline. Flower notices a power cut after up to a minute |
+    | `failing` | Its latest task failed |
+    | `overdue` | Its task has taken over three times its usual time, in a run that is not complete |
+    | `slow` | Its usual task, or its step, takes at least twice the median of all nodes |
+    | `ok` | All is well |
+
+    A node's last error stays after it has recovered. Its device and its version of fedext are unknown until its first
+    reply to a task, and stay so if that fedext has no `deploy status`. Under an `--app` of your own, only a warm node
+    names them, and it knows the device only if the app uses PyTorch.
+    """
 
     name: str
     state: str
@@ -34,7 +55,20 @@ class NodeStatus:
 
 @dataclass
 class Status:
-    """`value` is the latest of `metric`. Times are the run's own seconds."""
+    """The run is in one of these states.
+
+    | State | Meaning |
+    |---|---|
+    | `not started` | There is no run yet, and the server is not up |
+    | `waiting` | The server is up, and is waiting for devices or loading the run |
+    | `running` | It is training, or finishing the evaluations that are left after its last version |
+    | `complete` | It has reached a limit or its target |
+    | `stopped` | It was [stopped](docs/reference/deployment.md#stopping) |
+    | `failed` | It ended with the error that is shown |
+    | `killed` | It ended without a word, as in a power cut |
+
+    The command that started a run resumes it from any of the last three.
+    """
 
     run: str
     state: str = "not started"

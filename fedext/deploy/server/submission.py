@@ -1,4 +1,10 @@
-"""What a server is to run: an experiment, or a Flower app of the user's own."""
+"""With `--app PATH`, a server runs a Flower app of your own in place of an experiment.
+
+If the app uses a fedext strategy, that gets the run folder, and goes on from its checkpoint when the app's config has
+more rounds. If the app's run config has a key `out`, that is set to the run folder too.
+"""
+
+# A Submission is either kind: what a server is to run.
 
 import dataclasses
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,12 @@
-"""Keeps a SuperLink and one run on it going until that run is complete."""
+"""`fedext deploy server` keeps a SuperLink going, with one run on it, until that run is complete.
+
+It waits up to a minute for all devices, and then starts with those that are there. The others can join later.
+
+The run folder is `run` in the server's bundle, unless `--out` names another. The same command
+[resumes](docs/reference/checkpoints.md) the run after any stop, and extends it if it is given more `--rounds` or
+`--max-seconds`. Once the run is complete, the command trains no more, so it is safe to run at each boot. A new
+experiment needs a new `--out`.
+"""
 
 import logging
 import re
@@ -156,7 +164,15 @@ class Server:
                 raise
 
     def _stop(self, control: Control) -> None:
-        """The run saves itself between two events. A second interruption does not wait for that."""
+        """To stop a run, press Ctrl-C or send SIGTERM, as `systemctl stop` and `docker compose stop` do.
+
+        The run finishes the event that it is handling, writes a checkpoint and an `end` event, and the command exits
+        with status 130. Tasks in flight are not awaited: they are sent again when the same command resumes the run.
+        Devices keep trying to connect in the meantime.
+
+        A run that has not stopped after 20 s is killed, and so is one that is interrupted a second time. It then keeps
+        its previous checkpoint. An app with one of Flower's own strategies has no checkpoint, and is ended at once.
+        """
         self._say("Stopping.")
         with suppress(OSError, httpx.HTTPError):
             self._stop_file.touch()

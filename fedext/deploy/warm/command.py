@@ -1,4 +1,13 @@
-"""Starts the warm node, or Flower's own where that cannot be."""
+"""`fedext supernode` takes the flags of `flower-supernode`, with the same TLS and authentication.
+
+It serves any ClientApp, `NumPyClient`s included, on any SuperLink and under any strategy. The two kinds of node can
+train together. It has no Runtime API, so `--host`, `--port` and the `--ssl` flags have no effect, and an AgentApp is
+refused.
+
+The warm node rests on calls that are private to Flower, and knows Flower 1.40, 1.41 and 1.42. On another release, and
+with `--isolation process`, the command says so and runs Flower's own node. `--max-memory` and `--task-timeout` then
+have no effect.
+"""
 
 import math
 import os

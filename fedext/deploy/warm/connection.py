@@ -1,4 +1,10 @@
-"""A node's calls to its SuperLink: signed, tried again while the link is down, and kept alive by a heartbeat."""
+"""A request to the SuperLink that fails is repeated until its message expires.
+
+So an upload goes on with the piece at which the link dropped. A request fails only after 30 s without a single byte,
+however long it takes in all. The task is lost if the node is silent for a minute, or if one piece takes three minutes.
+"""
+
+# A node's calls are signed, and a heartbeat keeps its session alive.
 
 import math
 import random

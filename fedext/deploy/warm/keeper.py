@@ -1,4 +1,18 @@
-"""Keeps a worker for one run, and replaces one that hangs, dies, fails or has grown too large."""
+"""Whatever befalls the app's process costs one task at most, and a new process takes its place.
+
+The node itself runs no code of the app, and never imports PyTorch.
+
+- **The process crashes, exits, or is killed for its memory.** The task fails within a second, with the cause.
+  `context.state` is as it was before the task.
+- **It takes more than `--max-memory MIB`** (in `node.toml`, `max-memory`). The task fails likewise. The limit is on the
+  process's own resident memory, and not on the GPU's.
+- **It hangs.** The task fails after `--task-timeout SECONDS`, or just before its message expires. Under a fedext
+  strategy, the process is also ended at the run's `timeout`, with five minutes more for its first task.
+- **The app raises an exception.** The task fails with it, and changes to `context.state` are kept, as on Flower's node.
+  The process is replaced, since an error of CUDA's would last.
+- **It leaks.** No task fails. The process is replaced between tasks, once it is both twice as large as after its first
+  three, and 256 MiB larger.
+"""
 
 import math
 import os

@@ -1,4 +1,19 @@
-"""How a node gets its messages and sends its replies: promptly, without flooding the server, and on any link."""
+"""Two more things make a task quick, and each needs fedext at the server's end too.
+
+**Under a fedext strategy, a message travels packed.** Up to 64 kB, it takes one request on its way to the app. A larger
+one goes in pieces of 256 kB, or of 2 MiB once the link has shown 1 MB/s. Otherwise each array is two objects, with a
+request for each on every hop, which takes seconds for a ResNet. Flower's own strategies also look for replies only
+every 3 s.
+
+**Under `fedext deploy server`, nobody waits for a poll.** The server tells a waiting node when it has work, and the
+strategy sees at once when there is a reply. On another SuperLink, the node asks every 20 ms just after a reply, and
+then less and less often, down to Flower's once in 3 s.
+
+The two ends agree on both by themselves, so devices and servers of release 0.1.0 work with later ones, at their old
+speed.
+"""
+
+# This is how a node gets its messages and sends its replies: promptly, without flooding the server, and on any link.
 
 import math
 import time

@@ -1,4 +1,12 @@
-"""The process that loads one run's ClientApp, and then serves message after message."""
+"""One process loads a run's ClientApp, and then serves all of that run's messages.
+
+- What your modules load or cache stays until the run ends, and so do PyTorch, the GPU's context and the state of random
+  generators. A seed that is set at import is set once, so tasks do not repeat each other's draws.
+- Do not count on a global. The process can be replaced at any time, so keep what must last in `context.state`.
+- `@app.lifespan()` still runs around each message.
+- The process holds its memory between tasks. It ends within five minutes of its run's end, or sooner if the next run
+  sends work.
+"""
 
 import os
 import socket
