@@ -1,7 +1,7 @@
 """The ClientApp of `fedext deploy` keeps its data and its model from task to task.
 
-It reads a data file again when that has changed. To be sure that a change in a folder, or in what a `module:function`
-returns, is seen, restart the node. Data is also loaded anew for each run.
+It reads a data file again when that has changed. To make it read a folder or a `module:function` again before the next
+run, restart the node.
 """
 
 # It trains an experiment's model on a device's data.

@@ -8,6 +8,8 @@
 - `fedavg` and `fedprox` run as `FedOpt` and `AdaptiveFedProx`, which do the same arithmetic and can resume.
 - The server evaluates on the test set of the experiment's `dataset`, which also fixes the shape of an input and the
   number of classes.
+- Evaluations run beside the training, and those that are left are finished after the last version. If that takes long,
+  ask for fewer with `--evaluations`.
 - The module of a `--model` or a `--client` is not sent to the devices. Put it into each bundle, or install it.
 
 This is an ordinary Flower app, so it also runs on a SuperLink of your own. Give each SuperNode `data`, `partition-id`
