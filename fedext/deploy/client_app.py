@@ -1,4 +1,10 @@
-"""The ClientApp that trains an experiment's model on a device's data."""
+"""The ClientApp of `fedext deploy` keeps its data and its model from task to task.
+
+It reads a data file again when that has changed. To make it read a folder or a `module:function` again before the next
+run, restart the node.
+"""
+
+# It trains an experiment's model on a device's data.
 
 import os
 import threading

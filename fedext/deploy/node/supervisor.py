@@ -1,4 +1,9 @@
-"""Keeps a device's SuperNode running."""
+"""`fedext deploy node` joins the server, and stays joined until it is interrupted.
+
+If the server is away, it waits, and if the SuperNode ends, it starts another after 5 s. It refuses to join where the
+check would find a fault in the certificate, the key, the clock, the versions, the settings or the GPU, and where the
+data's file is missing. It does not load the data before the first task, so run the check too.
+"""
 
 import sys
 import time
@@ -11,7 +16,9 @@ from fedext.core.errors import RunError, SettingError
 from fedext.deploy import credentials
 from fedext.deploy.bundles import OWN_PARTITION, DeviceBundle, address
 from fedext.deploy.control import flower_version, uses_grpc
-from fedext.deploy.node.checkup import Grade, ask_server, check_settings, require_device
+from fedext.deploy.node.accelerator import require_device
+from fedext.deploy.node.checkup import ask_server, check_settings
+from fedext.deploy.node.findings import Grade
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
@@ -46,12 +53,10 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
 
 def _refuse_absent_data(bundle: DeviceBundle) -> None:
     """Only `fedext deploy check` loads the data: PyTorch would stay in this process's memory for good."""
-    source = str(bundle.node_config.get("data"))
-    if (
-        source != OWN_PARTITION
-        and ":" not in source
-        and not (path := bundle.folder / Path(source).expanduser()).exists()
-    ):
+    if not isinstance(source := bundle.node_config.get("data"), str):
+        raise SettingError(f'node.toml must say where the data is: data = "PATH", or "{OWN_PARTITION}".')
+    path = bundle.folder / Path(source).expanduser()
+    if source != OWN_PARTITION and ":" not in source and not path.exists():
         raise SettingError(f"This device's data, {path}, does not exist. Correct data in node.toml.")
 
 

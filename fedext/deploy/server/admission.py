@@ -1,4 +1,8 @@
-"""Which devices may join: those whose keys are in the server's bundle, at any moment."""
+"""A device may join while its key, `devices/NAME.pub`, is in the server's bundle. A running server follows that folder.
+
+To add a device, run `fedext deploy init SERVER_BUNDLE NAME`. Its bundle appears in `new-devices` there. To shut one
+out, delete its key. If you put the key back, the device may join again.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -32,12 +36,13 @@ class Admission:
             return
         self._stamps = stamps
         keys = {}
-        for path in sorted(self._bundle.folder.glob("devices/*.pub")):
+        for name, path in self._bundle.key_files().items():
             try:
-                keys[path.stem] = credentials.public_key_in(path)
+                keys[name] = credentials.public_key_in(path)
             except SettingError as error:  # it may still be being copied, and must not hold up another's removal
                 self._say(str(error))
-                keys |= {path.stem: self.keys[path.stem]} if path.stem in self.keys else {}
+                if name in self.keys:
+                    keys[name] = self.keys[name]
         before = self.keys
         self._take(keys)
         control.admit_only(keys)

@@ -1,4 +1,13 @@
-"""Starts the warm node, or Flower's own where that cannot be."""
+"""`fedext supernode` takes the flags of `flower-supernode`, with the same TLS and authentication.
+
+It serves any ClientApp, `NumPyClient`s included, on any SuperLink and under any strategy. The two kinds of node can
+train together. It has no Runtime API, so `--host`, `--port` and the `--ssl` flags have no effect, and an AgentApp is
+refused.
+
+The warm node rests on calls that are private to Flower, and knows Flower 1.40, 1.41 and 1.42. On another release, and
+with `--isolation process`, the command says so and runs Flower's own node. `--max-memory` and `--task-timeout` then
+have no effect.
+"""
 
 import math
 import os
@@ -10,6 +19,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NoReturn
 
+from fedext.deploy.processes import search_path
 from fedext.wire import flower
 
 
@@ -41,6 +51,5 @@ def flowers_help() -> str:
 
 def _run_flowers(flags: Sequence[str], reason: str) -> NoReturn:
     print(f"{reason}, so flower-supernode runs. It starts a process for each task.", file=sys.stderr, flush=True)
-    scripts = sysconfig.get_path("scripts")
-    path = os.pathsep.join([scripts, os.environ.get("PATH", os.defpath)])
-    os.execve(Path(scripts, "flower-supernode"), ["flower-supernode", *flags], os.environ | {"PATH": path})
+    program = Path(sysconfig.get_path("scripts"), "flower-supernode")
+    os.execve(program, [program.name, *flags], os.environ | {"PATH": search_path()})
