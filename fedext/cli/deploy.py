@@ -123,7 +123,8 @@ def status(arguments: argparse.Namespace) -> None:
 
 def check(arguments: argparse.Namespace) -> None:
     from fedext.deploy.bundles import DeviceBundle
-    from fedext.deploy.node.checkup import Grade, check_device
+    from fedext.deploy.node.checkup import check_device
+    from fedext.deploy.node.findings import Grade
 
     faults = []
     for finding in check_device(DeviceBundle.read(arguments.folder)):

@@ -154,6 +154,8 @@ def _trouble(run: History, node: int, expected: float | None) -> str | None:
         return "gone"
     if node in run.failing:
         return "failing"
+    if run.is_complete:  # the run did not wait for the tasks then in flight
+        return None
     is_overdue = expected and run.seconds - run.working_since.get(node, run.seconds) > _OVERDUE * expected
     return "overdue" if is_overdue else None
 

@@ -119,6 +119,16 @@ def test_an_error_is_remembered_while_the_run_goes_on_and_cannot_steer_the_termi
     assert all(line.isprintable() and len(line) < 200 for line in seen[1].split("\n"))
 
 
+@pytest.mark.parametrize(("reason", "state"), [("num_rounds", "ok"), ("interrupted", "overdue")])
+def test_a_task_that_a_complete_run_did_not_wait_for_is_not_overdue(status, tmp_path, reason, state):
+    FedAsync().start(NamedGrid(client(), [100]), MODEL, 2, out=(out := tmp_path / "out"))
+    *events, end = read_events(out)
+    sent = next(event for event in events if event["kind"] == "dispatch") | {"task": 99, "time": end["time"]}
+    events += [sent, end | {"reason": reason, "time": 10 * end["time"]}]  # nine times as long as all tasks together
+    (out / "events.jsonl").write_text("".join(json.dumps(event) + "\n" for event in events))
+    assert column(status("--json", folder=out), "state") == [state]
+
+
 def test_a_run_of_the_first_release_has_a_status_with_unknown_devices(status):
     shown = status("--json", folder=DATA / "format-1" / "checkpoints" / "real")
     assert (shown["version"], column(shown, "name"), column(shown, "fedext")) == (2, ["100", "201"], [None, None])

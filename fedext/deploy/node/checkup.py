@@ -35,8 +35,6 @@ from fedext.deploy.control import flower_version, uses_grpc
 from fedext.deploy.node.accelerator import check_accelerator, device_of, is_gpu
 from fedext.deploy.node.findings import Finding, Grade
 
-__all__ = ["Grade", "check_device"]  # what the command needs
-
 # Flower refuses a signature dated 5 s ahead or 305 s behind. A clock that is near those limits will drift past them.
 _AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
 _NEAR_LIMIT = 0.4
