@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fedext import Fleet
 from fedext.fleet import Availability, Device
 from fedext.strategies import Adam, TimelyFL
-from fedext.strategies.timelyfl import Estimate, find_layers, plan_round, trained_layers
+from fedext.strategies.timelyfl_plan import Estimate, find_layers, plan_round, trained_layers
 from tests.helpers import assert_lawful, client, play
 
 SIZES = {"a.w": 40, "b.w": 30, "c.w": 20, "d.w": 10}
