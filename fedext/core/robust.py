@@ -93,8 +93,12 @@ class Median(Aggregator):
     def nodes_needed(self) -> int:
         return self.buckets
 
+    @property
+    def _trim(self) -> int:
+        return (self.buckets - 1) // 2
+
     def new_buffer(self) -> Buffer:
-        return Buckets(count=self.buckets, trim=(self.buckets - 1) // 2)
+        return Buckets(count=self.buckets, trim=self._trim)
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,3 @@ class TrimmedMean(Median):
     @property
     def _trim(self) -> int:
         return math.floor(self.beta * self.buckets + FLOOR_TOLERANCE)
-
-    def new_buffer(self) -> Buffer:
-        return Buckets(count=self.buckets, trim=self._trim)

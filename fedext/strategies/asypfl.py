@@ -23,6 +23,7 @@ from flwr.serverapp import Grid
 
 from fedext.core import checks, keys, optimizers, ranges, stepping
 from fedext.core.buffer import Buffer
+from fedext.core.errors import SettingError
 from fedext.core.events import Drop, Send, Task, Timer, Update, Version
 from fedext.core.machine import Run
 from fedext.core.optimizers import Moments, ServerOptimizer
@@ -120,8 +121,10 @@ class AsyPFL(EventStrategy[AsyPFLState]):
         checks.number("personal_lr_scale", self.personal_lr_scale, above=0)
         checks.whole("fisher_examples", self.fisher_examples, at_least=0)
         checks.optional_positive("round_timeout", self.round_timeout)
-        checks.one_of("In lockstep, balance", self.balance and self.mode == "lockstep", [False])
-        checks.one_of("Free-running, round_timeout", self.round_timeout if self.mode == "free" else None, [None])
+        if self.balance and self.mode == "lockstep":
+            raise SettingError("balance needs mode='free': in lockstep, fast nodes do no more steps than slow ones.")
+        if self.round_timeout is not None and self.mode == "free":
+            raise SettingError("round_timeout needs mode='lockstep': with mode='free', no round waits for a node.")
         given = self.periods.items() if isinstance(self.periods, Mapping) else enumerate(self.periods or ())
         self._periods = {node: checks.whole("Each of periods", period) for node, period in given}
         self._timings = {
@@ -170,11 +173,11 @@ class AsyPFL(EventStrategy[AsyPFLState]):
             del state.jobs[node]
             return Drop(f"it was {run.version - job.due} rounds overdue")
         job.update = update
-        return self._close(run) if state.round_is_open and not self._awaited(run) else None
+        return self._close_if_complete(run)
 
     def on_failure(self, run: Run, task: Task) -> Version | None:
         del self.state.jobs[task.node]
-        return self._close(run) if self.state.round_is_open and not self._awaited(run) else None
+        return self._close_if_complete(run)
 
     def on_timer(self, run: Run, key: int) -> Version | None:
         return self._close(run) if self.state.round_is_open and key == self.state.openings else None
@@ -221,6 +224,9 @@ class AsyPFL(EventStrategy[AsyPFLState]):
 
     def _awaited(self, run: Run) -> bool:
         return any(job.due == run.version and job.update is None for job in self.state.jobs.values())
+
+    def _close_if_complete(self, run: Run) -> Version | None:
+        return self._close(run) if self.state.round_is_open and not self._awaited(run) else None
 
     def _close(self, run: Run) -> Version | None:
         jobs = self.state.jobs.values()

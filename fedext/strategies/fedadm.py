@@ -126,7 +126,7 @@ class FedADM(RoundStrategy[FedADMState]):
 
     def open_round(self, run: Run) -> Iterable[Send | Stop]:
         state = self.state
-        self._lr(run)
+        self._lr(run)  # a missing rate is refused before anyone trains
         if state.rounds_spent:
             state.steps = min([state.steps, *(account.steps_left for account in self._accounts(run))])
             if state.steps < 1:
@@ -148,7 +148,7 @@ class FedADM(RoundStrategy[FedADMState]):
             return None
         weights = [name for name in run.model if run.layout.is_weight(name)]
         drifts = {u.node: norm(widen(u.arrays[name]) - version.arrays[name] for name in weights) for u in updates}
-        if not all(map(math.isfinite, drifts.values())):
+        if not all(map(math.isfinite, drifts.values())):  # the step has overflowed: keep the model, and go carefully
             state.steps = 1
             return Version({}, version.receipts)
         for node, drift in drifts.items():

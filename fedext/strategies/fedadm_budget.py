@@ -92,7 +92,7 @@ class Bound:
     rule: Rule
 
     def drift(self, steps: int) -> float:
-        """h."""
+        """Return h, the bound on how far the nodes drift apart in this many steps."""
         beta, delta, mean_mu = self.estimates.smoothness, self.estimates.divergence, fmean(self.mus)
         if steps <= 1 or delta == 0:
             return 0.0
