@@ -1,15 +1,6 @@
 """Oort: prefers the nodes whose data the model fits worst, unless they are slow.
 
-Lai et al., "Oort: Efficient Federated Learning via Guided Participant Selection", OSDI 2021 (arXiv 2010.06081), by the
-rules of the authors' code. In round R, for a node whose last task, in round L, took d seconds:
-
-    U = the examples trained on * sqrt(the mean of their squared losses)
-    score = (min(U, cap) - low) / (the largest U - low) + sqrt(0.1 * ln(R) / L)
-    if d > T:   score *= (T / d)^alpha
-
-cap is the 98th percentile of U, and low 0.999 times the least. T is a percentile of the durations, which rises when the
-utility collected stops changing. Our own choices: a round is a version; untried nodes are drawn uniformly, as the
-server knows nothing of them; and a single free place goes to one with the probability that is otherwise their share.
+Lai et al., "Oort: Efficient Federated Learning via Guided Participant Selection", OSDI 2021 (arXiv 2010.06081).
 """
 
 import math
@@ -40,16 +31,63 @@ class OortState:
 
 @dataclass(frozen=True)
 class Oort(Selector):
-    """A client reports its `utility`. Where it does not, its examples times its `train-loss` stand in.
+    """A `selector` that prefers the nodes whose data the model fits worst, unless they are slow.
+
+    Some places go to nodes that have not been tried. The others go by a score. In round R, for a node whose last task,
+    in round L, took d seconds, the utility U and the score are:
+
+        U = the examples trained on * sqrt(the mean of their squared losses)
+        score = (min(U, cap) - low) / (the largest U - low) + sqrt(0.1 * ln(R) / L)
+        if d > T:   score *= (T / d)^alpha
+
+    cap is the 98th percentile of the candidates' U, and low is 0.999 times the least. T is a `percentile` of the nodes'
+    durations. Nodes are drawn in proportion to their scores, among those with at least 0.7 of the best score that a
+    plain ranking would leave out.
+
+    fedext's clients report U as [`utility`](docs/reference/message-keys.md). Any other client must report `train-loss`,
+    and its examples times that stand in.
+
+    Examples
+    --------
+    Each of three nodes is tried once, which takes 102 seconds. The slow one then gets none of the other seven rounds.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedOpt, Oort
+    >>> class Reports(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return arrays, 1, {"local-steps": 1, "train-loss": 1.0}
+    >>> app, model = ClientApp(lambda context: Reports().to_client()), ArrayRecord([np.zeros(1)])
+    >>> strategy = FedOpt(concurrency=1, selector=Oort(min_exploration=1))
+    >>> simulate(strategy, app, model, Fleet.scripted([1, 1, 100]), num_rounds=10).seconds
+    109.0
 
     Parameters
     ----------
     percentile
-        Of the nodes' durations: the first T.
+        The percentile that gives the first T. Every 20 rounds, the utility collected is compared with that of the 20
+        before. The percentile rises by 5 if it has changed by a tenth or less, and falls by 5, to no less than 5, if it
+        has grown sixfold.
     alpha
         How hard a node is penalised for taking longer than T.
-    exploration, exploration_decay, min_exploration
-        The share of the places that go to untried nodes: at first, its factor for each round, and its floor.
+    exploration
+        The share of the places that go to untried nodes at first.
+    exploration_decay
+        The factor by which that share shrinks in each round.
+    min_exploration
+        The least that the share may be.
+
+    Departures from the paper
+    -------------------------
+    The paper is Lai et al., "Oort: Efficient Federated Learning via Guided Participant Selection", OSDI 2021 (arXiv
+    2010.06081). We read its abstract. The rules and the defaults follow its authors' code.
+
+    - A round is a [version](docs/concepts.md#versions), so that any strategy can use it.
+    - Untried nodes are drawn uniformly, whereas the authors favour those that they know to be large and fast.
+    - A single free place goes to an untried node with the probability that is otherwise their share.
+    - No node is blacklisted.
     """
 
     percentile: float = 10.0

@@ -1,15 +1,6 @@
 """Server optimisers: values that turn a pseudo-gradient g into a step.
 
-Reddi et al., "Adaptive Federated Optimization", ICLR 2021 (arXiv 2003.00295). Elementwise:
-
-    Momentum   m = beta * m + g                          w -= lr * m
-    adaptive   m = beta1 * m + (1 - beta1) * g           w -= lr * m / (sqrt(v) + tau)
-      Adagrad  v = v + g^2
-      Adam     v = beta2 * v + (1 - beta2) * g^2
-      Yogi     v = v - (1 - beta2) * g^2 * sign(v - g^2)
-
-As in the paper, v starts at tau^2 and there is no bias correction. Flower starts at 0, and torch.optim.Adam
-adds its epsilon after correcting v.
+Reddi et al., "Adaptive Federated Optimization", ICLR 2021 (arXiv 2003.00295).
 """
 
 from abc import ABC, abstractmethod
@@ -48,7 +39,38 @@ class ServerOptimizer(ABC):
 
 @dataclass(frozen=True)
 class Momentum(ServerOptimizer):
-    """SGD with momentum, as in FedAvgM. With beta 0 it is a plain step."""
+    """SGD with momentum on the server, as in FedAvgM.
+
+    With g the mean delta, w the model, and m starting at 0:
+
+        m = beta * m + g
+        w = w - lr * m
+
+    This is the step of Flower's FedAvgM and of `torch.optim.SGD`.
+
+    Examples
+    --------
+    A node adds 1 in each round. The server steps by 1, and then by 0.5 + 1.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedOpt, Momentum
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> simulate(FedOpt(Momentum(beta=0.5)), app, model, Fleet.scripted([1]), num_rounds=2).arrays["0"].numpy()
+    array([2.5])
+
+    Parameters
+    ----------
+    lr
+        The server's learning rate.
+    beta
+        The momentum, from 0 to below 1. With 0 it is a plain step.
+    """
 
     lr: float = 1.0
     beta: float = 0.9
@@ -102,7 +124,44 @@ class _Adaptive(ServerOptimizer):
 
 @dataclass(frozen=True)
 class Adagrad(_Adaptive):
-    """FedAdagrad's server step."""
+    """FedAdagrad's server step, which shrinks for each weight as that weight's gradients add up.
+
+    With g the mean delta, w the model, and m starting at 0, in each coordinate:
+
+        m = beta1 * m + (1 - beta1) * g
+        v = v + g^2
+        w = w - lr * m / (sqrt(v) + tau)
+
+    With `initial_variance=0`, this is Flower's FedAdagrad. It equals `torch.optim.Adagrad` with `tau` as its `eps`, if
+    both start from the same v.
+
+    Examples
+    --------
+    A node adds 1 in each round. The server steps by about 0.1, and then by 0.1 / sqrt(2).
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import Adagrad, FedOpt
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> simulate(FedOpt(Adagrad()), app, model, Fleet.scripted([1]), num_rounds=2).arrays["0"].numpy().round(2)
+    array([0.17])
+
+    Parameters
+    ----------
+    lr
+        The server's learning rate. Tune it together with the clients'.
+    beta1
+        The momentum, from 0 to below 1.
+    tau
+        Keeps the divisor above 0. The smaller it is, the more the step adapts.
+    initial_variance
+        The first v. The default is the square of `tau`.
+    """
 
     lr: float = 0.1
     beta1: float = field(default=0.0, kw_only=True)
@@ -113,7 +172,48 @@ class Adagrad(_Adaptive):
 
 @dataclass(frozen=True)
 class Adam(_Adaptive):
-    """FedAdam's server step. `bias_correction` multiplies lr by sqrt(1 - beta2^t) / (1 - beta1^t)."""
+    """FedAdam's server step, which moves each weight by about `lr`, however large its gradient is.
+
+    With g the mean delta, w the model, and m starting at 0, in each coordinate:
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        w = w - lr * m / (sqrt(v) + tau)
+
+    Flower's FedAdam starts v at 0, and corrects the bias with a step count that is one too high. `torch.optim.Adam`
+    differs too, as it adds its epsilon after correcting v.
+
+    Examples
+    --------
+    A node adds 1. So m is -0.1 and v about 0.01, and the server steps by 0.01 * 0.1 / 0.101.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import Adam, FedOpt
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> simulate(FedOpt(Adam()), app, model, Fleet.scripted([1]), num_rounds=1).arrays["0"].numpy().round(4)
+    array([0.0099])
+
+    Parameters
+    ----------
+    lr
+        The server's learning rate. Tune it together with the clients'.
+    beta1
+        How much of m is kept in each step, from 0 to below 1.
+    beta2
+        The same for v.
+    tau
+        Keeps the divisor above 0. The smaller it is, the more the step adapts.
+    initial_variance
+        The first v. The default is the square of `tau`.
+    bias_correction
+        In step t, multiply `lr` by sqrt(1 - beta2^t) / (1 - beta1^t).
+    """
 
     lr: float = 0.01
     beta2: float = field(default=0.99, kw_only=True)
@@ -132,7 +232,31 @@ class Adam(_Adaptive):
 
 @dataclass(frozen=True)
 class Yogi(Adam):
-    """FedYogi's server step: Adam, with a variance that changes additively."""
+    """FedYogi's server step: Adam, with a v that changes additively.
+
+    It has the parameters of `Adam`, and its rules for m and w. Only that for v differs:
+
+        v = v - (1 - beta2) * g^2 * sign(v - g^2)
+
+    With `initial_variance=0`, this is Flower's FedYogi.
+
+    Examples
+    --------
+    A node adds 1. So v falls from 4.5 by 0.5, and the server steps by 3 * 1 / (2 + 1).
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedOpt, Yogi
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> yogi = Yogi(lr=3, beta1=0, beta2=0.5, tau=1, initial_variance=4.5)
+    >>> simulate(FedOpt(yogi), app, model, Fleet.scripted([1]), num_rounds=1).arrays["0"].numpy()
+    array([1.])
+    """
 
     def _variance(self, v: Tensor | float, square: Tensor) -> Tensor:
         variance: Tensor = v - (1 - self.beta2) * square * np.sign(v - square)

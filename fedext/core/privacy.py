@@ -1,13 +1,6 @@
 """Central differential privacy for buffered updates, with no credit for sampling.
 
-With S the clipping norm, z the noise multiplier, s <= 1 a staleness weight and K the size of the buffer:
-
-    clipped = delta * min(1, S / |delta|)
-    g = (sum of s * clipped + Normal(0, (z * S)^2) in each coordinate) / K
-
-A node is in a buffer at most once, so to replace its update by zeros moves the sum by at most S. It is in at most P
-buffers, and the others do not depend on it. P such Gaussian mechanisms compose into exactly one with the multiplier
-z / sqrt(P): Dong, Roth and Su, "Gaussian Differential Privacy" (arXiv 1905.02383). docs/privacy.md has the limits.
+Dong, Roth and Su, "Gaussian Differential Privacy" (arXiv 1905.02383).
 """
 
 import math
@@ -26,16 +19,106 @@ from fedext.core.events import Update
 
 @dataclass(frozen=True)
 class Privacy:
-    """Makes all the versions of a run together (epsilon, delta)-private for each node.
+    """Makes all the versions of a run's model, taken together, (epsilon, delta)-differentially private for each node.
+
+    Give it to FedBuff, FADAS or FedOpt as `privacy`. The server then shortens each node's change d to the model to the
+    length S = `clip_norm`, and adds Gaussian noise to the sum of each K changes:
+
+        clipped = d * min(1, S / |d|)
+        g = (sum of s * clipped + Normal(0, (z * S)^2) in each coordinate) / K
+
+    K is the size of the buffer, or for FedOpt the full size of a round. s is the [staleness
+    weight](docs/algorithms/fedbuff.md#staleness-weights), where the strategy has one. z is `noise_multiplier`, the
+    least that keeps within the budget. The noise in each weight is z * S / K, so a useful model needs a K in the
+    hundreds. It asks nothing of a client.
+
+    Examples
+    --------
+    Each of ten nodes may give two updates, so a buffer of ten is filled twice. The result, the report and each
+    `aggregate` event give the epsilon that has been spent.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord, ConfigRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedBuff, Privacy
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> strategy = FedBuff(buffer_size=10, privacy=Privacy(epsilon=4, clip_norm=1, participations=2))
+    >>> config = ConfigRecord({"local-steps": 1})
+    >>> result = simulate(strategy, app, model, Fleet.scripted([1] * 10), num_rounds=99, train_config=config)
+    >>> result.updates, result.epsilon, result.stop_reason
+    (20, 4.0, 'privacy')
 
     Parameters
     ----------
-    epsilon, delta
-        What the whole run may spend. `delta` must be below one over the number of nodes.
+    epsilon
+        What the whole run may spend. A smaller one is more private, and needs more noise.
     clip_norm
-        The L2 norm to which the server shortens an update.
+        S, the L2 norm to which the server shortens an update.
     participations
-        The most updates that a node may give. The run ends when too few nodes have any left.
+        P, the most updates that a node may give. The run ends when too few nodes have any left.
+    delta
+        The guarantee's delta. It must be below one over the number of nodes, since a larger one would allow a node's
+        data to be published.
+
+    The guarantee
+    -------------
+    Two runs are neighbours if one node's updates are all replaced by zeros, and the schedule is the same: who is in
+    which buffer, and how stale.
+
+    A node is in a buffer at most once, and no staleness weight is above 1. So it moves a sum by at most S, and the
+    noise has the deviation z * S. Given the earlier versions, a version without that node does not depend on it. Its P
+    versions therefore compose to one Gaussian mechanism with mu = sqrt(P) / z. With Phi the standard normal
+    distribution function:
+
+        delta = Phi(mu / 2 - epsilon / mu) - exp(epsilon) * Phi(-mu / 2 - epsilon / mu)
+
+    This is from Dong, Roth and Su, "Gaussian Differential Privacy" (arXiv 1905.02383). Google's dp-accounting solves it
+    for z, and for the epsilon of the node that has given the most updates. With z = 2, delta = 1e-5 and P = 1, 4 and
+    16, epsilon is 1.99, 4.38 and 10.0.
+
+    **No credit is taken for sampling**, because who arrives is a matter of speed and not a secret draw. The server's
+    optimiser and `evaluate_fn` use only the noisy sums, and cost nothing more.
+
+    On real nodes, a checkpoint is written before each version is sent, evaluated or announced. So a resume after a
+    crash spends nothing twice, and it refuses another `Privacy`.
+
+    Limits of the guarantee
+    -----------------------
+    - **The server is trusted.** It sees every update. Its run folder is not private: the log has each node's examples
+      and times, and the checkpoint holds an open buffer without noise. Publish the model, and not the folder or the
+      report.
+    - **Who took part, and when, is not hidden.** The schedule must not depend on private data. For that reason, an
+      update with NaN or infinity counts as zeros. But the schedule does show a node that has no examples, that fails
+      because of its data, or whose steps take longer because of it.
+    - **To replace a node's data by any other data** can move a sum twice as far. That doubles mu, so an epsilon of 4.38
+      becomes 10.0.
+    - **The unit is a node.** A person with data on two nodes has a weaker guarantee. So has a device that comes back
+      under a new identity, as an unauthenticated SuperNode does after a restart. The nodes of a [`fedext
+      deploy`](docs/how-to/deploy.md) bundle keep theirs.
+    - **Each run spends the budget anew.** That goes for each seed, each tuning run, and a run that you resume from a
+      copy of an older checkpoint.
+    - **A simulation protects nothing**, since its seed gives the noise. On real nodes, each version's noise is seeded
+      with 128 fresh bits from the operating system, which are stored nowhere. The noise is NumPy's, in floating point.
+      It is not hardened against attacks on the last bits, nor is its generator a cryptographic one.
+    - **Some things count as public:** the first model, the data behind `evaluate_fn`, and what a deployment works out
+      from the server's copy of a table, such as its means. Code of your own that reads replies, as an override of
+      `aggregate_train` can, is outside the guarantee.
+
+    What is refused or withheld
+    ---------------------------
+    - Any other strategy, an `aggregator`, FedBuff's `weight_by_examples`, and a staleness weight above 1 are refused.
+      With them, one node could move the result by more than the noise hides. FedOpt counts each update as one.
+    - A `selector` is refused, since the schedule could depend on what nodes report.
+    - `local-epochs` without `local-steps` is refused, since a task's time would tell how much data its node has. With
+      neither, there is a warning.
+    - Batch norm is refused, since its running statistics would have no noise. Use group norm or layer norm. Complex
+      weights are refused too. Counters and other integer arrays keep their first values.
+    - `fraction_evaluate`, `train_metrics_aggr_fn` and `log_train_metrics` are refused. The clients' metrics have no
+      noise, so the result has none of them.
     """
 
     epsilon: float

@@ -1,14 +1,7 @@
 """Aggregators that a few bad nodes cannot steer.
 
-The median and the trimmed mean are those of Yin et al., ICML 2018 (arXiv 1803.01498). They are taken over buckets, as
-in Yang and Li, "BASGD", ICML 2021 (arXiv 2003.00937), since one fast node could fill a plain buffer:
-
-    node i is in bucket i mod B, and a bucket is the mean of its updates
-    g = in each coordinate, the mean of the buckets without the q largest and the q smallest
-
-So q bad nodes are outvoted, however many updates they send. Our own choices: example counts, which a node can invent,
-are ignored; deltas are ranked undiscounted, and the result gets the buckets' median staleness weight; and where a
-bucket stays empty, the nodes that were heard are dealt out in turn.
+The median and the trimmed mean are those of Yin et al., ICML 2018 (arXiv 1803.01498), and the buckets those of Yang and
+Li, "BASGD", ICML 2021 (arXiv 2003.00937).
 """
 
 import math
@@ -82,7 +75,61 @@ class Buckets(Buffer):
 
 @dataclass(frozen=True)
 class Median(Aggregator):
-    """The median of `buckets` means. With 2r + 1 of them, it withstands r bad nodes."""
+    """An `aggregator` that steps along the median of the updates, so that a few bad nodes cannot steer the model.
+
+    A median over a plain buffer is not safe, because one fast node can fill most of it. So the nodes are split into B =
+    `buckets` groups. A node's delta is the model that it was sent minus the one that it trained:
+
+        bucket b = the mean of the deltas of the nodes whose id mod B is b
+        g = the median of the buckets, in each coordinate
+
+    The strategy uses g in place of the mean delta. That withstands (B - 1) / 2 bad nodes, rounded down, whatever they
+    send and however often. It asks nothing of a client.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedBuff, Median
+    >>> class Walks(NumPyClient):
+    ...     def __init__(self, context):
+    ...         self.move = [1, 2, 1000][context.node_config["partition-id"]]
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + self.move], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: Walks(context).to_client()), ArrayRecord([np.zeros(1)])
+    >>> strategy = FedBuff(buffer_size=3, aggregator=Median())
+    >>> simulate(strategy, app, model, Fleet.scripted([1] * 3), num_rounds=1).arrays["0"].numpy()
+    array([2.])
+
+    Parameters
+    ----------
+    buckets
+        B, at least 3. A run needs at least that many nodes.
+
+    Notes
+    -----
+    - An asynchronous step waits until no bucket is empty. If one still is after 4 * B updates, and B nodes have been
+      heard, they are dealt out to the buckets in turn. The run stops with an error if 10,000 updates come from fewer
+      than B nodes.
+    - A synchronous round that closes with fewer than B nodes uses those that it has, and withstands fewer.
+    - An attack that is made to stay within the honest nodes' spread can still bias a median.
+    - Batch-norm statistics get the same rule. Counters take the values of the latest arrival, and are not protected. An
+      update with NaN or infinity is rejected before it gets here.
+    - The server holds one model's memory for each node in the open buffer.
+
+    Departures from the paper
+    -------------------------
+    The median and the trimmed mean are those of Yin et al., ICML 2018 (arXiv 1803.01498), and the buckets those of Yang
+    and Li, "BASGD", ICML 2021 (arXiv 2003.00937). We follow others' implementations, and did not read the papers'
+    bodies.
+
+    - Example counts are ignored, since a node can invent them.
+    - Deltas are ranked without a discount for [staleness](docs/concepts.md#staleness). The step then gets the buckets'
+      median staleness weight.
+    - Dealing the nodes out when a bucket stays empty is our own rule.
+    """
 
     buckets: int = 3
 
@@ -103,7 +150,39 @@ class Median(Aggregator):
 
 @dataclass(frozen=True)
 class TrimmedMean(Median):
-    """The mean of the buckets without the share `beta` at each end. It withstands floor(beta * buckets) bad nodes."""
+    """An `aggregator` that steps along the mean of the updates without their extremes.
+
+    It has the buckets of `Median`, and its notes, sources and departures. Only the rule for g differs:
+
+        q = beta * buckets, rounded down
+        g = the mean of the buckets without the q largest and the q smallest, in each coordinate
+
+    That withstands q bad nodes. It asks nothing of a client.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedOpt, TrimmedMean
+    >>> class Walks(NumPyClient):
+    ...     def __init__(self, context):
+    ...         self.move = [-50, 1, 2, 6, 1000][context.node_config["partition-id"]]
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + self.move], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: Walks(context).to_client()), ArrayRecord([np.zeros(1)])
+    >>> strategy = FedOpt(aggregator=TrimmedMean(buckets=5, beta=0.2))
+    >>> simulate(strategy, app, model, Fleet.scripted([1] * 5), num_rounds=1).arrays["0"].numpy()
+    array([3.])
+
+    Parameters
+    ----------
+    buckets
+        How many buckets there are, at least 3. A run needs at least that many nodes.
+    beta
+        The share of the buckets that is dropped at each end. It must be below 0.5, and large enough to drop one.
+    """
 
     buckets: int = 5
     beta: float = 0.2

@@ -15,7 +15,14 @@ StalenessWeight: TypeAlias = Callable[[int], float]
 
 @dataclass(frozen=True)
 class Constant:
-    """No discount."""
+    """Counts every update fully, however stale it is.
+
+    Examples
+    --------
+    >>> from fedext.strategies import Constant
+    >>> Constant()(100)
+    1.0
+    """
 
     def __call__(self, staleness: int) -> float:
         return 1.0
@@ -23,7 +30,21 @@ class Constant:
 
 @dataclass(frozen=True)
 class Polynomial:
-    """(1 + staleness) ** -exponent."""
+    """Discounts an update by a power of its staleness.
+
+        s(staleness) = (1 + staleness)^-exponent
+
+    Examples
+    --------
+    >>> from fedext.strategies import Polynomial
+    >>> [Polynomial(0.5)(staleness) for staleness in (0, 3, 15)]
+    [1.0, 0.5, 0.25]
+
+    Parameters
+    ----------
+    exponent
+        How fast the weight falls. With 0 there is no discount.
+    """
 
     exponent: float = 0.5
 
@@ -36,7 +57,23 @@ class Polynomial:
 
 @dataclass(frozen=True)
 class Hinge:
-    """1 up to a staleness of `grace`, then 1 / (slope * (staleness - grace) + 1)."""
+    """Counts an update fully up to some staleness, and discounts it steeply after that.
+
+        s(staleness) = 1 / (slope * max(0, staleness - grace) + 1)
+
+    Examples
+    --------
+    >>> from fedext.strategies import Hinge
+    >>> [Hinge(slope=1, grace=4)(staleness) for staleness in (4, 5, 7)]
+    [1.0, 0.5, 0.25]
+
+    Parameters
+    ----------
+    slope
+        How fast the weight falls after `grace`.
+    grace
+        The largest staleness that still counts fully.
+    """
 
     slope: float = 10.0
     grace: float = 4

@@ -1,15 +1,6 @@
 """FedProx, with its own heuristic for one shared mu.
 
 Li et al., "Federated Optimization in Heterogeneous Networks", MLSys 2020 (arXiv 1812.06127).
-
-Each node adds (mu / 2) * |x - w|^2 to its loss, and a straggler's partial work is kept. After each round:
-
-    the loss rose:                 mu += mu_step
-    it fell `patience` times:      mu -= mu_step, and no lower than 0
-
-The loss is that of the model sent, which each node measures on its data before it trains. The loss during the steps
-will not do, since mu itself raises it. Our own choices: the floor; a rise, a tie or a cut of mu restarts the count;
-each node's loss is compared with its own last one; and the server sizes a straggler's work from its measured speed.
 """
 
 from collections.abc import Iterable, Mapping
@@ -42,23 +33,69 @@ class AdaptiveFedProxState(RoundState):
 
 @dataclass(eq=False)
 class AdaptiveFedProx(RoundStrategy[AdaptiveFedProxState]):
-    """Synchronous rounds with a proximal term. A client must apply `proximal-mu` and report its loss.
+    """Works in rounds, and ties each node's training to the global model, more firmly when the loss rises.
+
+    Each node adds the proximal term (mu / 2) * |x - w|^2 to its loss, where x is its own model and w the one that it
+    was sent. All nodes share one mu, which changes after each round:
+
+        the loss rose:                       mu += mu_step
+        it fell patience times in a row:     mu -= mu_step, but not below 0
+
+    A client must follow [`proximal-mu`](docs/reference/message-keys.md), and unless `mu_step` is 0, report its loss.
+    With `round_seconds`, it must also do its `local-steps`, or report that it did fewer.
+
+    Examples
+    --------
+    Two nodes need 1 and 4 seconds for a step. Each first gets a fifth of the ten steps. After that the slow one gets
+    the three that fit into twelve seconds.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import AdaptiveFedProx
+    >>> fleet, config = Fleet.scripted([1, 4]), {"local-steps": 10}
+    >>> simulate_timing(AdaptiveFedProx(round_seconds=12), 1000, fleet, train_config=config, num_rounds=3).times
+    [0.0, 8.0, 20.0, 32.0]
 
     Parameters
     ----------
     mu
-        The first weight of the proximal term. The paper starts at 0 on skewed data, and at 1 on IID data.
+        The first mu. The paper starts at 0 on skewed data, and at 1 on IID data.
     concurrency
-        Nodes in each round. The default is all of them.
+        How many nodes train in each round. The default is all of them.
     mu_step
-        How far mu moves at a time. With 0 this is plain FedProx.
+        How far mu moves at a time. With 0, this is plain FedProx.
     patience
-        Falls of the loss in a row after which mu is lowered.
+        How many times in a row the loss must fall before mu is lowered.
     round_seconds
-        Give each node as many of the config's `local-steps` as it can do in this time, and at least one. A node
-        of unknown speed gets a fifth of them. The round still waits for all, so no work is lost.
+        Give each node as many of the config's `local-steps` as fit into this time at its measured speed, and at least
+        one. A node of unknown speed gets a fifth of them. The round still waits for all, so no work is lost.
     loss_key
-        The metric that steers mu where clients do not follow `measure-start`. Naming another one switches that off.
+        The metric that holds the loss during the steps, by default `train-loss`. If you name another, it alone steers
+        mu, and nothing is measured before the steps.
+    server_optimizer
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), in place of the plain mean.
+    weight_by_examples
+        With False, all updates count alike.
+
+    Notes
+    -----
+    **The loss that steers mu is that of the model sent**, since mu itself raises the loss during the steps. fedext's
+    clients measure it on all of a node's data before the first step, and the [virtual
+    clock](docs/concepts.md#the-virtual-clock) charges that as a third of an epoch. Where a client does not follow
+    `measure-start`, the loss during the steps is used instead.
+
+    **mu climbs when nodes are sampled.** The loss then often rises by chance. One rise raises mu, but it takes five
+    falls to lower it, so mu [climbs by about 0.01 a round](docs/results.md#adaptive-mu) and training slows. For a long
+    run, use all nodes, or fix mu with `mu_step=0`.
+
+    Departures from the paper
+    -------------------------
+    The paper is Li et al., "Federated Optimization in Heterogeneous Networks", MLSys 2020 (arXiv 1812.06127). The step
+    of 0.1 and the five falls are the paper's, as others quote it. Keeping partial work follows its authors' code.
+
+    - mu stops at 0. A rise, a tie or a cut of mu restarts the count of falls.
+    - Each node's loss is compared with its own last one, and the changes are summed by examples. With all nodes in each
+      round, that follows the global training loss.
+    - A slow node's work is sized by its speed, whereas the authors' stragglers draw theirs at random.
     """
 
     mu: float = 0.0

@@ -1,16 +1,6 @@
 """AsyPFL: badly connected nodes upload less often, and every node keeps a personal model.
 
 Ma et al., "Asynchronous Personalized Federated Learning with Irregular Clients", ACML 2022 (PMLR 189).
-
-Node k does period_k * base_steps steps between uploads. With p_k its share of the examples:
-
-    w = w - sum over the nodes that upload now of p_k * delta_k        not renormalised, not discounted
-
-Beside each step, the node moves its personal model v towards a minimum of F_k(v) + (lambda / 2) * sum of
-f * (v - w_k)^2, where f is the diagonal of the Fisher information. v never feeds w.
-
-The paper gives no settings, so every default is ours. So are the two modes, the cube-root rule (it follows
-Theorem 4, where Algorithm 1 is linear), the estimate of f and the handling of faults.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -60,38 +50,89 @@ class AsyPFLState:
 
 @dataclass(eq=False)
 class AsyPFL(EventStrategy[AsyPFLState]):
-    """Per-node upload periods. A client must do exactly `local-steps`, time them, and keep the personal model.
+    """Lets badly connected nodes upload less often, and has every node keep a personal model.
+
+    The two parts are independent. First, each node has a **period**, and does a job of period * `base_steps` steps
+    between two uploads. Its delta is the model that it was sent minus the one that it trained. With p its share of all
+    the examples, and w the shared model:
+
+        w = w - sum of p * delta        over the nodes that upload now, not renormalised
+
+    Second, a node trains its **personal model** v beside each step of its copy x of w, on the same batch. v is tied to
+    x by lambda = `personal_lambda`, most firmly in the weights that matter most, where the Fisher information f is
+    high. The rate nu is the client's times `personal_lr_scale`:
+
+        v = (v - nu * gradient(v) + nu * lambda * f * x) / (1 + nu * lambda * f)
+
+    v never changes w, and it doubles the work of a step. A client must follow `local-steps` and the [instructions for a
+    personal model](docs/reference/message-keys.md), and report `compute-seconds`. With `fraction_evaluate=1`, nodes
+    report `personal-accuracy` on their own test data.
+
+    Examples
+    --------
+    One link is eight times as slow as the other, so after the first round its node has a period of 2. In five rounds,
+    the nodes upload five times and three times.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.fleet import Device
+    >>> from fedext.strategies import AsyPFL
+    >>> fleet = Fleet([Device(1, latency=1), Device(1, latency=8)])
+    >>> simulate_timing(AsyPFL(), 1000, fleet, train_config={"local-steps": 10}, num_rounds=5).updates
+    8
 
     Parameters
     ----------
     base_steps
-        E, the steps in one period. The default is the config's `local-steps`, or 20.
+        The steps in one period, the paper's E. The default is the config's `local-steps`, or else 20.
     concurrency
-        Nodes that hold a job at once. The default is all of them.
+        How many nodes hold a job at once. The default is all of them. With fewer, p is taken over those that hold one.
     mode
-        In "lockstep" a version is a round of E steps, which waits only for the jobs that are due in it. In "free"
-        each update is applied as it arrives.
-    period_rule, max_period
-        How measured times become periods: "cube_root" or "linear", and the longest period.
+        In "lockstep", a [version](docs/concepts.md#versions) is a round of `base_steps` steps. It waits only for the
+        jobs that are due in it, and may be empty. With `num_rounds`, jobs are shortened so that all are due by the last
+        round. In "free", each update is applied as it arrives.
+    period_rule
+        How measured times become periods. A node's q is its seconds per exchange over (its seconds per step * p).
+        "cube_root" takes the nearest whole number to the cube root of q over the least q. "linear" takes that ratio
+        itself, rounded down. A node's first job, which measures it, has a period of 1.
+    max_period
+        The longest period that the rule gives. The rule only compares nodes with one another, so set this to 1 where no
+        link is slow.
     periods
-        Fixed periods by node, as a list or a mapping. They take the place of the rule for the nodes in them.
+        Fixed periods by node id, as a list or a mapping. They take the place of the rule for those nodes. Outside
+        `simulate`, ids are random, so a list will not do.
     timings
-        Fixed (seconds per step, seconds per exchange) by node, in place of measurements.
+        Fixed (seconds per step, seconds per exchange) by node id, in place of measurements.
     decay
-        In round r, both rates are divided by 1 + decay * r.
+        In round r, the rates of both models are divided by 1 + decay * r.
     personal_lambda
-        How firmly the personal model is tied to the shared one. 0 trains it locally, and None keeps none.
+        How firmly v is tied to the shared model. With 0 it is trained locally, and with None there is no personal
+        model.
     personal_lr_scale
-        The personal model's rate, as a multiple of the shared one's.
+        The rate of v, as a multiple of the shared model's. v takes plain gradient steps, whatever the optimiser.
     fisher_examples
-        The examples from which f is estimated in each job. With 0, f is 1.
+        How many examples f is estimated from in each job. It is their mean squared gradient, scaled to a mean of 1.
+        With 0, f is 1.
     balance
-        Free-running, scale each update by the slowest node's pace over its own, so that fast nodes count no more.
+        For "free" mode, which favours fast nodes. It scales each update by the slowest node's pace over its own.
     round_timeout
-        In lockstep, the seconds after which a round goes on without a due job. That job joins a later round,
-        unless it is more than twice `max_period` rounds overdue.
+        For "lockstep" mode: seconds after which a round goes on without a job that is due. That job joins a later
+        round, unless it is more than twice `max_period` rounds late.
     server_optimizer
-        `Momentum`, `Adagrad`, `Adam` or `Yogi`, in place of the plain step. This is outside the paper's theory.
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), in place of the plain step. This is outside
+        the paper's theory.
+
+    Departures from the paper
+    -------------------------
+    The paper is Ma et al., "Asynchronous Personalized Federated Learning with Irregular Clients", ACML 2022 (PMLR 189).
+    We read it and its supplement, and found no code by its authors.
+
+    - The server's rule, the personal objective, the decay and the linear rule are the paper's. We read that rule's
+      brackets as rounding down.
+    - The paper gives no settings, so every default is ours. So are the two modes, the estimate of f and the handling of
+      faults. A node that has yet to reply counts as one of average size.
+    - The step for v is implicit. It has the paper's fixed points, and no lambda can make it diverge.
+    - Algorithm 1 is linear in q, while Theorem 4 takes its cube root, as our default does. The default periods are
+      still not the theorem's: they leave out its Z_k, give the cheapest node 1, and stop at `max_period`.
     """
 
     base_steps: int | None = None

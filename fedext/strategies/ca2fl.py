@@ -1,15 +1,7 @@
 """CA2FL: every step also speaks for the nodes that are not in its buffer, by their latest updates.
 
-Wang et al., "Tackling the Data Heterogeneity in Asynchronous Federated Learning with Cached Update Calibration",
-ICLR 2024.
-
-The server keeps each node's latest delta h_i, zero at first. With n nodes and H the mean of the h_i at the last step:
-
-    an arrival from i:   B += delta - h_i,   then h_i = delta
-    the K-th arrival:    w -= server_lr * (H + B / K),   then H += B / n and B = 0
-
-Our own choices: n counts the nodes that have been online so far; a node that comes twice counts twice towards K; and
-the mean in place of a step for batch-norm statistics.
+Wang et al., "Tackling the Data Heterogeneity in Asynchronous Federated Learning with Cached Update Calibration", ICLR
+2024.
 """
 
 from dataclasses import dataclass, field, replace
@@ -32,16 +24,54 @@ class CA2FLState(BufferedState):
 
 @dataclass(eq=False)
 class CA2FL(BufferedStrategy[CA2FLState]):
-    """Buffered steps with cached updates. It asks nothing of a client, and keeps one model's worth for each node.
+    """Steps once for every few updates, and lets the latest update of every other node count in that step too.
+
+    A node's delta is the model that it was sent minus the one that it trained. The server caches each node's latest
+    delta h, which is 0 at first. H is the mean of the h over all n nodes, as it was at the last step. With K =
+    `buffer_size` and w the model:
+
+        every arrival:       B += delta - h,   then h = delta
+        every K-th arrival:  w -= server_lr * (H + B / K),   then H += B / n and B = 0
+
+    It asks nothing of a client. The server's memory and its checkpoints hold one model for each node that has replied.
+
+    Examples
+    --------
+    The fast one of two nodes adds 1 twice. The first step is 1. The second is the mean of the cache, which is 0.5,
+    since the slow node has yet to reply.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import CA2FL
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> simulate(CA2FL(buffer_size=1), app, model, Fleet.scripted([1, 10]), num_rounds=2).arrays["0"].numpy()
+    array([1.5])
 
     Parameters
     ----------
     buffer_size
-        Updates per step, K. The default is 10, or the concurrency if that is less.
+        K, the updates in one step. The default is 10, or the concurrency if that is less.
     concurrency
-        Nodes that train at once. The default is all of them.
+        How many nodes train at once. The default is all of them.
     server_lr
-        The rate of the server's step.
+        The rate of the server's step. A cached update is applied again in every step, so lower this where nodes return
+        seldom.
+
+    Departures from the paper
+    -------------------------
+    The paper is Wang et al., "Tackling the Data Heterogeneity in Asynchronous Federated Learning with Cached Update
+    Calibration", ICLR 2024. We read its abstract. The rule follows two implementations by others, and neither discounts
+    staleness.
+
+    - The default K is ours, and a node that comes twice counts twice towards it.
+    - n counts the nodes that have been online so far.
+    - Batch-norm statistics are averaged, and not stepped.
+    - The paper's variant that keeps the cache in 8 or 4 bits is not implemented.
     """
 
     usual_size = 10

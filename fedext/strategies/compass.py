@@ -1,17 +1,7 @@
 """FedCompass: hand out step counts so that nodes finish together, in groups that wait for no other.
 
 Li et al., "FedCompass: Efficient Cross-Silo Federated Learning on Heterogeneous Client Devices Using a Computing
-Power-Aware Scheduler", ICLR 2024 (arXiv 2309.14675). The rules follow its Figure 1 and its authors' code, APPFL.
-
-A node joins the open group that lets it do the most steps between min_steps and max_steps. Failing that it opens
-one, timed to end when another group's fastest node would end its next full task, so that the two can merge.
-A group is applied once it is complete or its latest time has come, together with any late updates:
-
-    w = w - server_lr * sum of p_i * s(staleness_i) * delta_i        p_i = 1 / N, not renormalised
-
-Departures from the code, where it differs from Figure 1: the warm-up has min_steps, and a new group is planned
-from another's expected time. Our own: a late update is never overwritten, a task has a fixed overhead where
-replies carry `compute-seconds`, and nodes may join, fail or outnumber the concurrency.
+Power-Aware Scheduler", ICLR 2024 (arXiv 2309.14675).
 """
 
 from collections.abc import Iterator
@@ -61,36 +51,86 @@ class CompassState:
 
 @dataclass(eq=False)
 class FedCompass(EventStrategy[CompassState]):
-    """Semi-asynchronous groups for a modest, stable fleet. A client must do exactly `local-steps`.
+    """Learns each node's speed, and hands out step counts so that groups of nodes finish together.
+
+    A node joins the open group that lets it do the most steps between `min_steps` and `max_steps`. Failing that, it
+    opens a new group. This is timed to end when another group's fastest node would end its next full task, so that the
+    two can merge. A group is applied once it is complete or its latest time has come, and waits for no other. An update
+    that misses its group joins the next one that is applied.
+
+    A node's delta is the model that it was sent minus the one that it trained. With s the `staleness_weight` of its
+    [staleness](docs/concepts.md#staleness), and w the model:
+
+        w = w - server_lr * sum of p * s(staleness) * delta,   p = 1 / N
+
+    N is the number of nodes seen so far, or the concurrency if that is less. So a small group makes a small step.
+
+    A client must do exactly [`local-steps`](docs/reference/message-keys.md). If it also reports `compute-seconds`,
+    plans allow for each task's fixed overhead, such as transfers and a SuperNode's start-up. Without that, raise
+    `min_steps` where the overhead is large.
+
+    Examples
+    --------
+    Two nodes need 1 and 2 seconds for a step, and warm up with two steps. The fast one then opens a group with ten
+    steps, and the slow one joins it with four. After that they do ten and five.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedCompass
+    >>> strategy, fleet = FedCompass(min_steps=2, max_steps=10), Fleet.scripted([1, 2])
+    >>> simulate_timing(strategy, 1000, fleet, train_config={"local-steps": 10}, num_rounds=4).times
+    [0.0, 2.0, 4.0, 12.0, 22.0]
 
     Parameters
     ----------
-    min_steps, max_steps
-        The range of a task. The defaults are the config's `local-steps` (100 if none), and that over `step_ratio`.
+    min_steps
+        The fewest steps in a task. The default is `max_steps` over `step_ratio`. Speeds that are further apart than
+        `max_steps / min_steps` cannot share a group.
+    max_steps
+        The most steps in a task. The default is the config's `local-steps`, or else 100.
     warmup_steps
-        The size of a node's first task, which measures its speed. The default is `min_steps`.
+        The steps of a node's first task, which measures its speed and is applied alone. The default is `min_steps`. A
+        node that fails warms up again.
     latest_time_factor
         A group closes after this many times its expected duration.
     speed_new_weight
-        The weight of the newest measurement in a speed estimate.
+        The weight of the newest measurement in the estimate of a node's speed.
     anchor
-        Which time of an open group a new one is planned from: "expected" as in Figure 1, or "latest" as in APPFL.
+        Which time of an open group a new one is planned from: "expected" as in the paper, or "latest" as in APPFL.
     server_lr
-        The rate of the plain server step. The default is 1.8, but that overshoots with few nodes: it is 1 for one
-        node, and 0.1 more for each further one.
+        The rate of the server's step. The default is 1 for one node and 0.1 more for each further one, up to 1.8, which
+        would overshoot with few nodes. APPFL's example has 0.9.
     staleness_weight
-        Any function from a staleness to a weight.
+        A [staleness weight](docs/algorithms/fedbuff.md#staleness-weights), by default `Polynomial(0.5)`.
     concurrency
-        Nodes that train, or wait for their group, at once. The default is all of them.
+        How many nodes train, or wait for their group, at once. The default is all of them. A free place goes to a
+        random idle node.
     weight_by_examples
-        Take p_i as a node's share of the examples.
+        Multiply p by a node's examples over the mean of the nodes'.
     server_optimizer
-        `Momentum`, `Adagrad`, `Adam` or `Yogi`, with its own rate, in place of the plain step.
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), with its own rate, in place of the plain
+        step.
     flush
-        When time is up, apply the updates that are still held.
+        At `max_seconds`, apply the updates that are still held.
     step_ratio
-        `max_steps` over the default `min_steps`. It is 2 where `max_steps` is the config's `local-steps`, and
-        otherwise the paper's 5.
+        Give this or `min_steps`. The default is 2 where `max_steps` is taken from the config, and otherwise the paper's
+        5. With 5, more speeds fit one group, but [with few nodes the model ends less
+        accurate](docs/results.md#with-no-argument).
+
+    Notes
+    -----
+    In the event log, a task's note gives its group, and that group's expected and latest times.
+
+    Departures from the paper
+    -------------------------
+    The paper is Li et al., "FedCompass: Efficient Cross-Silo Federated Learning on Heterogeneous Client Devices Using a
+    Computing Power-Aware Scheduler", ICLR 2024 (arXiv 2309.14675). We read its abstract and Figure 1. The rules follow
+    its authors' code, APPFL 1.12.0.
+
+    - Where the two differ, we follow the paper: the warm-up has `min_steps`, and groups are planned from expected
+      times.
+    - The default rate and ratio, the overhead, the concurrency, and the handling of joins and failures are ours. So is
+      a tolerance of 1e-9 in rounding steps down.
+    - A late update is never lost, whereas APPFL overwrites it with that node's next.
     """
 
     min_steps: int | None = None

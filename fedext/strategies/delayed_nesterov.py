@@ -1,15 +1,6 @@
 """Delayed Nesterov: every arrival makes a version, but momentum moves only once for every N of them.
 
-Liu et al., "Asynchronous Local-SGD Training for Language Modeling" (arXiv 2401.09135), Algorithm 3 and equation 6.
-
-    every arrival:        D += delta,   share = c
-    every N-th arrival:   m = beta * m + D / N,   D = 0,   share = 1 - c * N + c
-    w -= server_lr * (delta / N + share * beta * m)
-
-    a node's steps = floor(local-steps * its speed / the highest speed)
-
-Our own choices: speeds are measured, and a node of unknown speed gets all the steps; a task has at least one; there is
-no grace period; and batch-norm statistics go one N-th of the way to each arrival's.
+Liu et al., "Asynchronous Local-SGD Training for Language Modeling" (arXiv 2401.09135).
 """
 
 import math
@@ -34,20 +25,54 @@ class DelayedNesterovState:
 
 @dataclass(eq=False)
 class DelayedNesterov(EventStrategy[DelayedNesterovState]):
-    """Asynchronous local SGD. Where the config has `local-steps`, a client must do exactly those that it is sent.
+    """Applies each update as it arrives, but moves the server's momentum only once for every few of them.
+
+    Momentum that moves at every arrival repeats stale directions. A node's delta is the model that it was sent minus
+    the one that it trained. With N = `buffer_size`, c = `spread` / N, m the momentum and w the model:
+
+        every arrival:       D += delta,   share = c
+        every N-th arrival:  m = beta * m + D / N,   D = 0,   share = 1 - c * N + c
+        w -= server_lr * (delta / N + share * beta * m)
+
+    With `spread=0`, N arrivals add up to one Nesterov step along their mean. Slower nodes also get fewer steps, so that
+    all updates have about the same [staleness](docs/concepts.md#staleness). So where the config has `local-steps`, a
+    client must do exactly the number that it is sent, unless `dynamic_steps` is off.
+
+    Examples
+    --------
+    Two nodes need 1 and 2 seconds for a step, and first get four steps each. Once its speed is known, the slow one gets
+    two, so both finish together.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import DelayedNesterov
+    >>> fleet, config = Fleet.scripted([1, 2]), {"local-steps": 4}
+    >>> simulate_timing(DelayedNesterov(), 1000, fleet, train_config=config, num_rounds=5).times
+    [0.0, 4.0, 8.0, 8.0, 12.0, 12.0]
 
     Parameters
     ----------
     buffer_size
-        Arrivals between two moves of the momentum, N. The default is the concurrency.
+        N, the arrivals between two moves of the momentum. The default is the concurrency.
     concurrency
-        Nodes that train at once. The default is all of them.
-    server_lr, beta
-        The rate and the momentum of the server's step.
+        How many nodes train at once. The default is all of them.
+    server_lr
+        The rate of the server's step.
+    beta
+        The server's momentum. This default and that of `server_lr` are the paper's, for AdamW on the clients. Tune both
+        where the clients have a momentum of their own.
     spread
-        c * N: the share of the momentum that is applied evenly over the arrivals, and not all at the last.
+        The share of the momentum, from 0 to 1, that is applied evenly over the N arrivals, and not all at the last.
     dynamic_steps
-        Give slower nodes fewer steps, so that all tasks take about as long. Without it, nothing is asked of a client.
+        Give a node `local-steps` times its speed over the highest speed, rounded down.
+
+    Departures from the paper
+    -------------------------
+    The paper is Liu et al., "Asynchronous Local-SGD Training for Language Modeling" (arXiv 2401.09135). The rules are
+    its Algorithm 3 and equation 6.
+
+    - Speeds are measured, so a node's first task has all the steps. A task has at least one.
+    - There is no grace period: nodes that finish close together do not wait for one another.
+    - Batch-norm statistics go one N-th of the way to each arrival's.
     """
 
     buffer_size: int | None = None

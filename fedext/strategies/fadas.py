@@ -1,15 +1,6 @@
 """FADAS: AMSGrad on the server, with a smaller step after stale updates.
 
 Wang et al., "FADAS: Towards Federated Adaptive Asynchronous Optimization", ICML 2024 (arXiv 2407.18365).
-
-With g the mean of K deltas, T their largest staleness, and t the number of the step:
-
-    m = beta1 * m + (1 - beta1) * g,    u = beta2 * u + (1 - beta2) * g^2,    U = max(U, u)
-    rate = server_lr / T if T > delay_threshold, else server_lr
-    w -= rate * (m / (1 - beta1^t)) / (sqrt(U / (1 - beta2^t)) + eps)
-
-This is the rule of the authors' code. Our own choices: the default rate, and the mean in place of a step for batch-norm
-statistics.
 """
 
 from dataclasses import KW_ONLY, dataclass, field
@@ -34,20 +25,60 @@ class FADASState(BufferedState):
 
 @dataclass(eq=False)
 class FADAS(BufferedStrategy[FADASState]):
-    """Buffered adaptive steps. It asks nothing of a client.
+    """Takes a step of AMSGrad, a variant of Adam, for every few updates, and a smaller one if they are stale.
+
+    A node's delta is the model that it was sent minus the one that it trained. With g the mean of `buffer_size` deltas,
+    T their largest [staleness](docs/concepts.md#staleness), t the number of the step, and w the model:
+
+        m = beta1 * m + (1 - beta1) * g
+        u = beta2 * u + (1 - beta2) * g^2,   U = max(U, u)
+        rate = server_lr / T if T > delay_threshold, else server_lr
+        w -= rate * (m / (1 - beta1^t)) / (sqrt(U / (1 - beta2^t)) + eps)
+
+    It asks nothing of a client.
+
+    Examples
+    --------
+    Three nodes each add 1, with a staleness of 0, 1 and 2. The steps are 0.1, 0.1 and 0.1 / 2.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FADAS
+    >>> class AddsOne(NumPyClient):
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + 1], 1, {"local-steps": 1}
+    >>> app, model = ClientApp(lambda context: AddsOne().to_client()), ArrayRecord([np.zeros(1)])
+    >>> strategy = FADAS(buffer_size=1, server_lr=0.1)
+    >>> simulate(strategy, app, model, Fleet.scripted([1, 1, 1]), num_rounds=3).arrays["0"].numpy().round(6)
+    array([0.25])
 
     Parameters
     ----------
     buffer_size
-        Updates per step, K. The default is 5, or the concurrency if that is less.
+        The updates in one step. The default is 5, or the concurrency if that is less.
     concurrency
-        Nodes that train at once. The default is all of them.
+        How many nodes train at once. The default is all of them.
     server_lr
         About how far a step of fresh updates moves each weight.
     delay_threshold
         The staleness above which the rate is divided by it. None switches that off.
-    beta1, beta2, eps
-        As in Adam.
+    beta1
+        How much of m is kept in each step.
+    beta2
+        The same for u.
+    eps
+        Keeps the divisor above 0.
+
+    Departures from the paper
+    -------------------------
+    The paper is Wang et al., "FADAS: Towards Federated Adaptive Asynchronous Optimization", ICML 2024 (arXiv
+    2407.18365). We read its abstract. The rule is that of its authors' code. Others give the paper's rate as
+    min(`server_lr`, 1 / T), without the bias correction. At usual rates, that would hardly ever act.
+
+    - The default rate is ours. The authors use 0.001 for CIFAR-10.
+    - Batch-norm statistics are averaged, and not stepped.
     """
 
     server_lr: float = 0.01

@@ -1,17 +1,6 @@
 """FedADM: FedProx with a mu for each node, and a number of local steps that makes the most of a budget.
 
 "FedADM: Adaptive Federated Learning via Dissimilarity Measure" (OpenReview IsHWcsk4Fz).
-
-After each round, with p_i a node's share of the round's examples:
-
-    w    = sum of p_i * x_i
-    mu_i = mu_i + mu_rate * (|x_i - w| - tolerated_drift)        clipped to [0, 0.5 / lr]
-
-The next number of steps then minimises the bound in fedadm_budget.py. Its constants are secant estimates, from the
-loss and gradient on one batch at both ends of a task.
-
-Our own choices: the clip, the points of the secants, the "corrected" rule, the default estimate of the gradients'
-divergence, and sampling. The paper adopts a model only if it lowers the loss; we train on, and keep the best aside.
 """
 
 import dataclasses
@@ -58,33 +47,101 @@ class FedADMState(RoundState):
 
 @dataclass(eq=False)
 class FedADM(RoundStrategy[FedADMState]):
-    """Adaptive mu and steps. A client must apply `proximal-mu`, and under a budget, follow `local-steps` and measure.
+    """FedProx with a mu for each node, and with the number of local steps that makes the most of a budget.
+
+    It works in rounds. Node i adds (mu_i / 2) * |x_i - w|^2 to its loss, which ties its model x_i to the global one.
+    Its mu_i grows while x_i ends far from the new mean. With p_i its share of the round's examples, and lr the clients'
+    learning rate:
+
+        w = sum of p_i * x_i
+        mu_i = mu_i + mu_rate * (|x_i - w| - tolerated_drift)        clipped to [0, 0.5 / lr]
+
+    Under a `budget`, each round also gets the number of steps that minimises a bound on the final loss, given what
+    steps and rounds cost. The bound's constants are estimated from the loss and gradient on one batch at both ends of a
+    task.
+
+    A client must follow [`proximal-mu`](docs/reference/message-keys.md). Under a budget it must also follow
+    `local-steps` and `measure-ends`, which costs two gradients, and under one of seconds, report `compute-seconds`.
+
+    Examples
+    --------
+    Two nodes move by 1 in opposite directions. Each ends 1 from their mean, so its next mu is 0.1 * (1 - 0.1).
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedADM
+    >>> class Walks(NumPyClient):
+    ...     def __init__(self, context):
+    ...         self.move = [1, -1][context.node_config["partition-id"]]
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + self.move], 1, {"local-steps": 1, "proximal-mu": config["proximal-mu"]}
+    >>> app, model = ClientApp(lambda context: Walks(context).to_client()), ArrayRecord([np.zeros(1)])
+    >>> result = simulate(FedADM(client_lr=0.1), app, model, Fleet.scripted([1, 1]), num_rounds=2)
+    >>> round(result.train_metrics_clientapp[2]["proximal-mu"], 6)
+    0.09
 
     Parameters
     ----------
     budget
-        Seconds for the whole run, or a list of `Resource`s. The run stops when one is spent. Without a budget,
+        Seconds for the whole run, a `Resource`, or a list of them. The last round is cut to fit, a task that would
+        overspend is given up, and the run then stops. Give `num_rounds` or `max_seconds` as well. Without a budget,
         tasks keep the size that the config gives them.
     concurrency
-        Nodes in each round. The default is all of them.
-    mu, mu_rate, tolerated_drift
-        A node's first mu, and alpha and xi of the rule that moves it.
+        How many nodes train in each round. The default is all of them. An absent node keeps its mu.
+    mu
+        Each node's first mu.
+    mu_rate
+        How fast mu moves, the paper's alpha. With 0 it stays fixed.
+    tolerated_drift
+        The distance from the mean above which mu grows, the paper's xi. It depends on the model, and needs tuning.
     phi
-        The bound's control parameter: a smaller one gives more steps. It depends on the model, as does
-        `tolerated_drift`. The paper uses 5e-5 for a CNN and 0.025 for an SVM.
+        The bound's control parameter: a smaller one gives more steps. It needs tuning too. The paper has 5e-5 for a CNN
+        and 0.025 for an SVM.
     rule
-        "corrected" or "printed".
-    max_steps, growth
-        A round has at most `max_steps`, and at most `growth` times as many as the one before. The first has 1.
+        Which bound is minimised. "printed" is the paper's Theorem 1, and "corrected" is explained below.
+    max_steps
+        The most steps in a round.
+    growth
+        The first round has one step, and each later one at most this many times as many as the one before.
     smoothing
         The weight of the old value in each running estimate.
     upload_gradients
-        Estimate the divergence from the nodes' gradients, which doubles the upload, and not from their deltas.
+        Estimate how far the nodes' gradients differ from the gradients themselves, and not from the nodes' changes to
+        the model. This doubles the upload.
     client_lr
-        The clients' learning rate, if the config has no `lr`.
+        The clients' learning rate, which the strategy must know. The default is the config's `lr`.
     best_metric
-        A metric of `evaluate_fn`, lower being better, by which to pick the result's `best_arrays`. The default is
-        the loss that the nodes measure under a budget.
+        A metric of `evaluate_fn`, lower being better, by which to pick the result's `best_arrays`. Without it, the
+        nodes' own noisy loss does that under a budget. The result's `arrays` is always the latest model.
+    server_optimizer
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), in place of the plain mean. This is outside
+        the paper's theory.
+    weight_by_examples
+        With False, all models count alike in the mean. This is outside the theory too.
+
+    Notes
+    -----
+    In the event log, the notes give each mu, and under a budget, the estimates and the paper's loss dissimilarity B. A
+    warning comes once if the clients' rate is too large for the bound to hold.
+
+    Departures from the paper
+    -------------------------
+    The paper is "FedADM: Adaptive Federated Learning via Dissimilarity Measure" (OpenReview IsHWcsk4Fz). It builds on
+    Wang et al., "Adaptive Federated Learning in Resource Constrained Edge Computing Systems" (arXiv 1804.05271). We
+    read the paper, its appendix and its reviews, and Wang et al.'s code. We found no code by the paper's authors.
+
+    - The rule for mu, the bound on the drift, the printed rule, and the defaults of `tolerated_drift`, `phi`,
+      `max_steps` and `growth` are the paper's.
+    - The first mu and its rate are ours. So are the clip, without which mu turns negative, the points between which the
+      estimates are taken, and the sampling. We count the two extra gradients as a cost of the round, not of its steps.
+    - Theorem 1 disagrees with its own appendix, so the corrected rule solves equation 44 again. It has the mean mu less
+      the first in place of that equation's sum of mu over the rounds. With every mu at 0, it is Wang et al.'s rule.
+    - Models are averaged by examples once per round, as the paper's prose says and its Algorithm 1 does not.
+    - In the paper, B and H govern how often the model is updated. Here B steers nothing, and there is no H.
+    - The paper adopts a model only if it lowers the loss. We train on and keep the best aside, as Wang et al.'s code
+      does.
     """
 
     budget: float | Resource | Sequence[Resource] | None = None

@@ -28,9 +28,40 @@ _LARGEST_EXPONENT = 700
 
 @dataclass(frozen=True)
 class Resource:
-    """A budget for the whole run, with what one local step and one round cost of it.
+    """Something that a run of FedADM spends, such as time or energy, and how much of it there is.
 
-    Without the two costs it is a budget of seconds, whose costs are measured.
+    A round of S steps costs:
+
+        step_cost * S + round_cost
+
+    FedADM keeps back the cost of a round of one step, for a closing evaluation. Without the two costs, the budget is in
+    seconds, and they are measured: `FedADM([Resource(3600), Resource(500, step_cost=0.2, round_cost=5)])` has an hour
+    and 500 units of energy.
+
+    Examples
+    --------
+    A round of one step costs 6, and 6 is kept back. So a budget of 20 buys two rounds.
+
+    >>> import torch
+    >>> from flwr.app import ConfigRecord
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.clients import TorchClient
+    >>> from fedext.strategies import FedADM, Resource
+    >>> app = TorchClient(torch.nn.Linear(2, 2), [torch.utils.data.TensorDataset(torch.eye(2), torch.arange(2))])
+    >>> strategy = FedADM(Resource(20, step_cost=1, round_cost=5), max_steps=1)
+    >>> config = ConfigRecord({"lr": 0.1, "batch-size": 2})
+    >>> result = simulate(strategy, app, app.initial_arrays(), Fleet.scripted([1]), num_rounds=9, train_config=config)
+    >>> result.updates, result.stop_reason
+    (2, 'budget')
+
+    Parameters
+    ----------
+    budget
+        How much the whole run may spend. It must be above the cost of a round of one step.
+    step_cost
+        What one local step costs, however many nodes take it. Give both costs, or neither.
+    round_cost
+        What a round costs apart from its steps.
     """
 
     budget: float

@@ -1,18 +1,6 @@
 """FedBuff: step once for every few updates, whoever sent them.
 
 Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022 (arXiv 2106.06639).
-
-With delta_i the model that node i was sent minus the one it trained, and s the staleness weight:
-
-    g = sum over the buffer of s(staleness_i) * delta_i / K
-    w = w - server_lr * g
-
-FedAvg moves the model by 1 / C of each of C updates. With K = C / 4 an update is about four versions stale, so a
-rate of 1 moves it by 4 * s(4) / C, or 1.8 times as far, and along a direction that it has partly gone already. Steps
-that are delayed so oscillate from about pi / 2 times. Hence the default rate of a half.
-
-Our own choices: the default K and rate, example weights, `normalize`, `redispatch`, `flush`, and the mean in place of a
-step for batch-norm statistics.
 """
 
 import math
@@ -48,34 +36,80 @@ class FedBuffState:
 
 @dataclass(eq=False)
 class FedBuff(EventStrategy[FedBuffState]):
-    """Buffered asynchronous aggregation. It asks nothing of a client.
+    """Lets nodes train without waiting for one another, and steps once for every few updates.
+
+    A node's delta is the model that it was sent minus the one that it trained. The server collects K = `buffer_size`
+    deltas in a buffer, and discounts each by s, the `staleness_weight` of its [staleness](docs/concepts.md#staleness).
+    Then it makes the next [version](docs/concepts.md#versions) of the model w:
+
+        w = w - server_lr * (sum of s(staleness) * delta) / K
+
+    It asks nothing of a client.
+
+    Examples
+    --------
+    Two nodes need a second for a task, and so fill a buffer of two every second. Nobody waits for the third.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedBuff
+    >>> fleet, config = Fleet.scripted([1, 1, 10]), {"local-steps": 1}
+    >>> simulate_timing(FedBuff(buffer_size=2), 1000, fleet, train_config=config, num_rounds=3).times
+    [0.0, 1.0, 2.0, 3.0]
 
     Parameters
     ----------
     buffer_size
-        Updates per step, K. The default is a quarter of the concurrency, rounded up, or all of it with
-        `weight_by_examples`.
+        K, which may exceed the concurrency. The default is a quarter of the concurrency, rounded up.
     concurrency
-        Nodes that train at once. The default is all of them.
+        How many nodes train at once. The default is all of them. When a node replies, its place goes to a random idle
+        node, which may be the same one.
     server_lr
-        The rate of the plain server step. Left out, it is 0.5 where several nodes fill the default buffer of a
-        quarter, and otherwise 1.
+        The rate of the server's step. Left out, it is 0.5 with the default buffer of a quarter, and otherwise 1. A node
+        that trains alone is never stale, so it gets the rate of 1 too.
     staleness_weight
-        Any function from a staleness to a weight.
+        A [staleness weight](docs/algorithms/fedbuff.md#staleness-weights), by default `Polynomial(0.5)`.
     server_optimizer
-        `Momentum`, `Adagrad`, `Adam` or `Yogi`, with its own rate, in place of the plain step.
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), with its own rate, in place of the plain
+        step. Staleness acts as momentum already, so `Momentum` gives a warning.
     max_staleness
-        Drop updates that are staler than this.
+        Updates that are staler than this are dropped, and do not count towards K. The default keeps all.
     weight_by_examples
-        Weigh each update by its node's examples, as FedAvg does. Weights count only within a buffer, so the default
-        one then holds a round's worth, and a node waits for it for up to a tenth of its last task.
+        Weigh each delta by its node's examples, and divide by their sum in place of K. This changes the default buffer,
+        as the notes explain.
     normalize
-        "count" divides by K (or the examples). "weights" divides the staleness weights out as well, which
-        cancels the discount when the whole buffer is stale.
+        With "weights", the staleness weights are divided out as well. That cancels the discount when the whole buffer
+        is stale.
     redispatch
-        "immediate" refills a slot as soon as its update arrives, "after_step" once that has been applied.
+        With "immediate", a node's place is filled as soon as its update arrives. With "after_step", it stays empty
+        until that update has been applied, so K must not exceed the concurrency.
     flush
-        When time is up, apply a part-filled buffer, scaled by how full it is, instead of discarding it.
+        At `max_seconds`, apply a part-filled buffer, scaled by how full it is, instead of discarding it.
+
+    Notes
+    -----
+    **Why the default rate is a half.** FedAvg moves the model by 1 / C of each of its C updates. With K = C / 4, an
+    update is about four versions stale, so a rate of 1 moves the model by 4 * s(4) / C, which is 1.8 times as far.
+    Steps that come a round late oscillate from about 1.6 times as far, if nodes train close to their optimum. If you
+    give a `buffer_size` below half the concurrency, try `server_lr=0.5` as well.
+
+    **Weights by examples count only within a buffer**, and a buffer of 1 cancels them. With `weight_by_examples`, the
+    default K is therefore the whole concurrency, and a node that has replied waits for the buffer to fill, for up to a
+    tenth of its last task. On about equal nodes that is exactly FedAvg. A fast node still counts once for each of its
+    updates. Under `redispatch="after_step"` the default K stays a quarter.
+
+    **It is FedAvg on any fleet** with `redispatch="after_step"` and `weight_by_examples=True`, if K, the concurrency
+    and the number of nodes are equal.
+
+    Departures from the paper
+    -------------------------
+    The paper is Nguyen et al., "Federated Learning with Buffered Asynchronous Aggregation", AISTATS 2022 (arXiv
+    2106.06639). We read its abstract. The rules follow its authors' code, FLSim, and APPFL 1.12.0.
+
+    - At second hand, the paper has the division by K, the polynomial discount, and K = 10 with 1,000 nodes at once.
+    - The default K and rate, the sampling and the last four parameters are ours. Batch-norm statistics are averaged,
+      and not stepped.
+    - To carry a rate over: FLSim sums without dividing, so its rate is `server_lr / K`. APPFL divides by all N clients,
+      so `server_lr` is its alpha * K / N.
     """
 
     buffer_size: int | None = None

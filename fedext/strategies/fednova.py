@@ -1,12 +1,7 @@
 """FedNova: a node that takes more steps does not count for more.
 
-Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated Optimization", NeurIPS 2020
-(arXiv 2007.07481). With p_i a node's share of the round's examples:
-
-    w -= (sum of p_i * a_i) * (sum of p_i * delta_i / a_i)
-
-a_i is how far the node's S steps would move a weight whose gradient is 1, over the rate: S for plain SGD, more with
-momentum, and less with a proximal term. With that term, the first sum is over S, as in the authors' code.
+Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated Optimization", NeurIPS 2020 (arXiv
+2007.07481).
 """
 
 from collections.abc import Iterable
@@ -27,16 +22,56 @@ class FedNovaState(RoundState):
 
 @dataclass(eq=False)
 class FedNova(RoundStrategy[FedNovaState]):
-    """Rounds of normalised updates. A client must use SGD, and report its `local-steps`.
+    """Works in rounds, and divides each update by its number of steps, so that more steps do not count for more.
 
-    Steps differ where a task is given in `local-epochs`. Where they do not, this is FedAvg.
+    A node's delta is the model that it was sent minus the one that it trained. With p a node's share of the round's
+    examples, and w the model:
+
+        w -= (sum of p * a) * (sum of p * delta / a)
+
+    a is how far the node's steps would move a weight whose gradient is 1, in units of the learning rate. That is the
+    number of steps for plain SGD, more with momentum, and less with a proximal term. With that term, the first sum is
+    over the steps. Without it, and with equal steps, this is FedAvg.
+
+    A client must use SGD, and report its `local-steps`. fedext's clients also report a as
+    [`reach`](docs/reference/message-keys.md). For any other, the steps stand in, and there is a warning.
+
+    Examples
+    --------
+    One node takes one step up, and the other three steps down. FedAvg would end at -1.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from flwr.client import ClientApp, NumPyClient
+    >>> from fedext import Fleet, simulate
+    >>> from fedext.strategies import FedNova
+    >>> class Walks(NumPyClient):
+    ...     def __init__(self, context):
+    ...         self.move = [1, -3][context.node_config["partition-id"]]
+    ...     def fit(self, arrays, config):
+    ...         return [arrays[0] + self.move], 1, {"local-steps": abs(self.move), "reach": abs(self.move)}
+    >>> app, model = ClientApp(lambda context: Walks(context).to_client()), ArrayRecord([np.zeros(1)])
+    >>> simulate(FedNova(), app, model, Fleet.scripted([1, 1]), num_rounds=1).arrays["0"].numpy()
+    array([0.])
 
     Parameters
     ----------
     concurrency
-        Nodes in each round. The default is all of them.
+        How many nodes train in each round. The default is all of them.
     proximal_mu
-        Clients add (mu / 2) * |x - w|^2 to their loss, and must confirm it.
+        Sent as `proximal-mu`. Clients must add (mu / 2) * |x - w|^2 to their loss, x being their model, and confirm it.
+    server_optimizer
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), in place of the plain step.
+    weight_by_examples
+        With False, all nodes have the same p.
+
+    Departures from the paper
+    -------------------------
+    The paper is Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated Optimization",
+    NeurIPS 2020 (arXiv 2007.07481). We read its abstract. The rule follows its authors' code.
+
+    - The shares p are taken among the nodes that replied.
+    - a also covers Nesterov's momentum and dampening.
     """
 
     concurrency: int | None = None

@@ -1,11 +1,6 @@
 """FedOpt: synchronous rounds whose mean update is a gradient for an optimiser on the server.
 
 Reddi et al., "Adaptive Federated Optimization", ICLR 2021 (arXiv 2003.00295).
-
-    g = sum of n_i * delta_i / sum of n_i        over the round's updates, n_i being a node's examples
-    w = the server optimiser's step from w along g
-
-Our own additions, for a baseline as strong as in production: a deadline and over-selection.
 """
 
 import math
@@ -27,19 +22,57 @@ class FedOptState(RoundState):
 
 @dataclass(eq=False)
 class FedOpt(RoundStrategy[FedOptState]):
-    """FedAvg, FedAvgM, FedAdagrad, FedAdam and FedYogi. It asks nothing of a client.
+    """Works in rounds, and takes their mean update as a gradient: FedAvg, FedAvgM, FedAdagrad, FedAdam or FedYogi.
+
+    A node's delta is the model that it was sent minus the one that it trained. With n a node's examples and w the
+    model:
+
+        g = (sum of n * delta) / (sum of n)
+        w = the step of server_optimizer from w along g, or w - g without one
+
+    It asks nothing of a client.
+
+    Examples
+    --------
+    FedAvg waits ten seconds for the slowest of three nodes. With over-selection, a round closes on the first two.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedOpt
+    >>> fleet, run = Fleet.scripted([1, 2, 10]), {"train_config": {"local-steps": 1}, "num_rounds": 2}
+    >>> simulate_timing(FedOpt(), 1000, fleet, **run).times
+    [0.0, 10.0, 20.0]
+    >>> simulate_timing(FedOpt(concurrency=2, over_selection=0.5), 1000, fleet, **run).times
+    [0.0, 2.0, 4.0]
 
     Parameters
     ----------
     server_optimizer
-        `Momentum`, `Adagrad`, `Adam` or `Yogi`. None is FedAvg.
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers). Without one, this is FedAvg.
     concurrency
-        Updates wanted in each round. The default is one from every node.
+        How many updates are wanted in each round. The default is one from every node.
     deadline
-        Seconds after which a round closes with the updates that it has.
+        Seconds after which a round closes with the updates that it has. A round with none makes no
+        [version](docs/concepts.md#versions).
     over_selection
-        Start this share more nodes than are wanted, and close the round without the slowest. Where too few are
-        idle for that, fewer updates are wanted.
+        Start this share more nodes than are wanted, and close the round without the slowest. Where too few are idle for
+        that, fewer updates are wanted. In a simulation, the seed decides between nodes that finish together.
+    weight_by_examples
+        With False, n is 1 for every node.
+
+    Notes
+    -----
+    Flower cannot cancel a task, so a node that misses a round is not sampled again until it has answered.
+
+    Departures from the paper
+    -------------------------
+    The paper is Reddi et al., "Adaptive Federated Optimization", ICLR 2021 (arXiv 2003.00295). We read its opening. The
+    rules agree with its authors' code and with Flower's source.
+
+    - The optimisers' steps, tau, the betas, the first v and the lack of a bias correction are the paper's. The authors'
+      experiments start v at 0.
+    - The default rates and the weighting by examples are ours. So are the deadline and over-selection, which make the
+      baseline as strong as in production.
+    - Batch-norm statistics are averaged. Flower's server optimisers step them too, which can make a variance negative.
     """
 
     server_optimizer: ServerOptimizer | None = None

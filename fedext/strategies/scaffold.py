@@ -1,14 +1,6 @@
 """SCAFFOLD: control variates cancel each node's drift towards its own data.
 
-Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", ICML 2020 (arXiv 1910.06378),
-option II. With c the mean of all nodes' c_i, which are zero at first:
-
-    a node, S times:   x -= lr * (gradient + c - c_i)
-    after its task:    c_i = delta / (S * lr) - (c - c_i)
-    the server:        w -= server_lr * the mean of the deltas
-
-Our own choice: the server keeps every c_i, and sends the one correction c - c_i. So a lost reply cannot make c differ
-from their mean, a node keeps nothing, and only the download doubles.
+Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", ICML 2020 (arXiv 1910.06378).
 """
 
 from collections.abc import Iterable
@@ -33,16 +25,51 @@ class ScaffoldState(RoundState):
 
 @dataclass(eq=False)
 class Scaffold(RoundStrategy[ScaffoldState]):
-    """Rounds with corrected gradients. A client must use plain SGD, add the correction, and report its rate and steps.
+    """Works in rounds, and corrects each node's gradients so that it does not drift towards its own data.
 
-    The server keeps one model's worth for each node.
+    The control variate c_i estimates node i's usual gradient, and is 0 at first. c is the mean over all nodes. A node
+    trains its copy x of the model w for S steps at the rate lr, and its delta is w - x:
+
+        a node, S times:  x -= lr * (gradient + c - c_i)
+        after its task:   c_i = delta / (S * lr) - (c - c_i)
+        the server:       w -= server_lr * the mean of the deltas
+
+    A client must use plain SGD, follow [`add-correction`](docs/reference/message-keys.md), and report `local-steps` and
+    `step-rate`. fedext's clients do, and refuse momentum and Adam. A `NumPyClient` cannot get the correction.
+
+    Examples
+    --------
+    The model has 800 bytes. Each of two nodes downloads it with a correction of the same size, and uploads it alone.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import Scaffold
+    >>> model, fleet = ArrayRecord([np.zeros(100)]), Fleet.scripted([1, 1])
+    >>> timing = simulate_timing(Scaffold(), model, fleet, train_config={"local-steps": 1}, num_rounds=1)
+    >>> timing.bytes_down, timing.bytes_up
+    (3200, 1600)
 
     Parameters
     ----------
     concurrency
-        Nodes in each round. The default is all of them.
+        How many nodes train in each round. The default is all of them.
     server_lr
-        The rate of the plain server step.
+        The rate of the server's step.
+    server_optimizer
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), with its own rate, in place of the plain
+        step. This is outside the paper's theory.
+    weight_by_examples
+        Weigh each delta by its node's examples. This is outside the theory too.
+
+    Departures from the paper
+    -------------------------
+    The paper is Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", ICML 2020
+    (arXiv 1910.06378). We read its abstract. The rule is its option II, and follows FLGo's implementation.
+
+    The server keeps every c_i, at one model's memory each, and sends the one correction c - c_i. So a lost reply cannot
+    make c differ from their mean, and a node keeps nothing. Only the download doubles, where the paper's algorithm
+    doubles the upload too.
     """
 
     concurrency: int | None = None

@@ -1,14 +1,7 @@
 """TimelyFL: rounds with a moving deadline, which fast nodes fill with epochs and slow ones with fewer layers.
 
-Zhang et al., "TimelyFL: Heterogeneity-aware Asynchronous Federated Learning with Adaptive Partial Training"
-(arXiv 2304.06947). We could read its abstract and appendix only, so the scheduling below is our reconstruction.
-
-A round probes its nodes, lasts as long as the k-th fastest needs for one epoch, and sizes each node's work to fit.
-Each array j then steps along the mean delta of the nodes that trained it:
-
-    g_j = sum of n_i * delta_ij / sum of n_i
-
-Nothing stale is applied. A Flower task carries its own model, so plans allow for a second download after the probe.
+Zhang et al., "TimelyFL: Heterogeneity-aware Asynchronous Federated Learning with Adaptive Partial Training" (arXiv
+2304.06947).
 """
 
 import math
@@ -46,32 +39,84 @@ class TimelyFLState(RoundState):
 
 @dataclass(eq=False)
 class TimelyFL(EventStrategy[TimelyFLState]):
-    """Adaptive partial training. A client must answer probes, do exactly `local-steps` and freeze arrays.
+    """Works in rounds of a planned length, which fast nodes fill with more epochs and slow ones with fewer layers.
 
-    An epoch is the config's `local-steps` if it has any, and otherwise one pass over a node's data.
+    A round samples n = `concurrency` nodes, and times each with a short task, the probe. It then lasts as long as the
+    k-th fastest needs for one epoch, where `participation` gives k. An epoch is the config's `local-steps`, or else one
+    pass over a node's data. Slower nodes train only the last layers, and upload only those. Nothing stale is applied.
+
+    A node's delta is the model that it was sent minus the one that it trained. The `server_optimizer` steps each array
+    along its own g, over the nodes that trained that array:
+
+        g = (sum of examples * delta) / (sum of examples)
+
+    A client must answer a [`probe`](docs/reference/message-keys.md), follow `local-steps` and `frozen-arrays`, and
+    report `compute-seconds`.
+
+    Examples
+    --------
+    Three nodes need 10, 20 and 40 seconds for an epoch of ten steps. The probe takes 4 seconds, and the round 20. The
+    first node does two epochs, and the last trains and uploads half of the model's 1,000 bytes.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import TimelyFL
+    >>> fleet, config = Fleet.scripted([1, 2, 4]), {"local-steps": 10}
+    >>> timing = simulate_timing(TimelyFL(participation=2), 1000, fleet, train_config=config, num_rounds=1)
+    >>> timing.times, timing.bytes_up
+    ([0.0, 24.0], 2500)
 
     Parameters
     ----------
     concurrency
-        Nodes sampled for each round, n. The default is all of them.
+        n, the nodes sampled for each round. The default is all of them.
     participation
-        How many of them train the whole model, k: a count, or as a float, a share of n.
+        k, the nodes that train the whole model. An int is a count, and a float a share of n, rounded up. k is at most
+        the number that answer the probe.
     estimate
-        "probe" times every node in every round. "history" reuses a node's last task, and probes only newcomers.
+        With "probe", every node is timed in every round. "history" reuses a node's last task, and probes only
+        newcomers. That saves an exchange, but cannot see this round's conditions.
     slack
-        How far past its planned length a round may run, as a share of it.
+        How far past its planned length a round may run, as a share of it. Later updates are dropped.
     max_epochs
-        The most epochs that a fast node is given.
+        The most epochs that a node is given, so that a very fast one does not drift far. The default sets no limit.
     server_optimizer
-        `Momentum`, `Adagrad`, `Adam` or `Yogi`. None takes the plain mean.
+        A [server optimiser](docs/algorithms/fedopt.md#server-optimisers), by default `Momentum(beta=0.5)`. None takes
+        the plain mean. The paper runs that, and Adam at a rate of 0.001.
     layers
-        The array names of each layer, from input to output. By default they are grouped by name.
+        The array names of each layer, from input to output. By default, arrays are taken in their order, and grouped by
+        what precedes the last dot of their names. Among numbered arrays, each matrix or kernel begins a layer.
     layer_costs
-        What each layer costs to train, in any unit. The default is its number of weights.
-    probe_steps, probe_timeout
-        The steps in a probe, and the seconds after which a silent node sits the round out.
+        What each layer costs to train, in any unit. The default is its number of weights. That is a poor guide in a
+        convolutional net, so give your own there.
+    probe_steps
+        The steps in a probe. On a real CPU the first step is slow, so probe with more, or use "history". On a GPU, a
+        probe begins with one more step that is not timed.
+    probe_timeout
+        Seconds after which a node that has not answered its probe sits the round out.
     weight_by_examples
-        Weigh each update by its node's examples. False weighs all alike.
+        With False, all updates count alike.
+
+    Notes
+    -----
+    A node trains the longest run of layers, ending at the output, that fits its time, and always the last layer. If
+    that one holds most of the weights, slow nodes miss every round. In the event log, the notes give each task's epochs
+    and share of the cost, and the nodes that missed each round.
+
+    The [virtual clock](docs/concepts.md#the-virtual-clock) charges a task by its share of `layer_costs`, and nothing
+    for the forward pass through frozen layers. Simulated gains are therefore optimistic for small shares.
+
+    Departures from the paper
+    -------------------------
+    The paper is Zhang et al., "TimelyFL: Heterogeneity-aware Asynchronous Federated Learning with Adaptive Partial
+    Training" (arXiv 2304.06947). We read its abstract and appendix, but not its method section, and found no code by
+    its authors.
+
+    - The paper has n and k, k = n / 2, and a time that is linear in the trained share.
+    - The probe, the k-th time as the deadline, the epochs and shares, and freezing from the input side are our
+      reconstruction.
+    - All else is our choice, including the slack, the history, the momentum and the weighting by examples.
+    - A Flower task carries its own model, so a probed round downloads it twice, and plans allow for that. A probe times
+      the download. The upload is taken to match it until a task has shown their ratio.
     """
 
     concurrency: int | None = None
