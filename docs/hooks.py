@@ -23,7 +23,7 @@ class DocstringLinks(griffe.Extension):
 
     def on_instance(self, *, obj: griffe.Object, **_: Any) -> None:
         if obj.docstring:
-            obj.docstring.value = with_links(obj.docstring.value, DOCS / "reference" / "any.md")
+            obj.docstring.value = with_links(obj.docstring.value, DOCS / "any" / "any.md")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
