@@ -61,7 +61,7 @@ def report(arguments: argparse.Namespace) -> None:
     publish.refuse_foreign(out, is_study=True)
     for condition in by_condition:
         publish.refuse_foreign(out / condition)
-    with output.private_font_cache():
+    with output.private_font_cache():  # all is written before anything is printed, which may fail
         reports = {condition: publish.publish(runs, out / condition) for condition, runs in by_condition.items()}
         columns = conditions_of({condition: ranking for condition, (ranking, _) in reports.items()})
         kept_of_study = publish.publish_study(columns, out)

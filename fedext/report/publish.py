@@ -16,7 +16,7 @@ from typing import Any
 from fedext.core.errors import RunError, SettingError
 from fedext.report import latex, page, study, summary, table
 from fedext.runs.history import History
-from fedext.runs.ranking import Ranking, make_rows, rank
+from fedext.runs.ranking import Ranking, rank
 from fedext.store.files import read_json, remove_scratch, replacing, write_json
 
 RECORD_FILE, FORMAT_VERSION = ".fedext-report.json", 1
@@ -47,7 +47,7 @@ _COPYING_SECONDS = 60  # the page was written last, so a file that is newer by m
 def publish(runs: Sequence[History], out: Path) -> tuple[Ranking, list[str]]:
     """Return the ranking, and the names of the files that a user's own file kept out."""
     refuse_foreign(out)
-    ranking = rank(make_rows(runs))
+    ranking = rank(runs)
     with _draft() as draft:
         for name, lines in (_LINES | {CLIENTS_FILE: summary.client_lines}).items():
             if found := list(lines(ranking)):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,9 +54,12 @@ def blocks(conditions: Sequence[Condition]) -> list[list[dict[str, Cell]]]:
     def lines(kind: str) -> list[dict[str, Cell]]:
         found = (standing for one in conditions for standing in getattr(one.ranking, kind))
         names = {one.name: one.title for one in sorted(found, key=_begun_at)}
-        return [line(title, partial(_outcome, name, cells)) for name, title in names.items()]
+        return [
+            {METHOD: Cell(title)} | {heading: own.get(name, BLANK) for heading, own in cells.items()}
+            for name, title in names.items()
+        ]
 
-    cells = {id(one.ranking): _cells(one.ranking) for one in conditions}
+    cells = {one.heading: _cells(one.ranking) for one in conditions}
     verdicts = [line("Winner", _winner), line("Lead over the second", _lead)]
     return [[line("Measure", _measure)], lines("standings"), lines("references"), verdicts]
 
@@ -89,10 +91,6 @@ def _cells(ranking: Ranking) -> dict[str, Cell]:
     return {standing.name: cell(standing) for standing in ranking.everyone}
 
 
-def _outcome(name: str, cells: Mapping[int, Mapping[str, Cell]], ranking: Ranking) -> Cell:
-    return cells[id(ranking)].get(name, BLANK)
-
-
 def _measure(ranking: Ranking) -> Cell:
     first = ranking.first
     if (target := first.label.target) is None:
@@ -120,6 +118,7 @@ def _options_in(folder: Path) -> dict[str, Any]:
 
 
 def _worded(key: str, value: object, options: int) -> str:
+    if key == NAMED:
+        return str(value)
     text = Path(str(value)).name
-    is_plain = key == NAMED or (options == 1 and isinstance(value, str))
-    return str(value) if key == NAMED else text if is_plain else f"{key.replace('_', '-')} {text}"
+    return text if options == 1 and isinstance(value, str) else f"{key.replace('_', '-')} {text}"

@@ -145,9 +145,8 @@ class Ranking(NamedTuple):
         return any(len(standing.runs) > 1 for standing in self.standings)
 
 
-def make_rows(runs: Sequence[History]) -> list[Row]:
-    runs, rows = _named_apart(runs), []
-    name = _baseline_name(runs)
+def _rows(runs: Sequence[History]) -> list[Row]:
+    name, rows = _baseline_name(runs), []
     for run in runs:
         times = (b.time_to_target for b in runs if b.label.strategy == name and b.seed == run.seed and alike(b, run))
         own, other = run.time_to_target, next(times, None)
@@ -155,16 +154,18 @@ def make_rows(runs: Sequence[History]) -> list[Row]:
     return rows
 
 
-def rank(rows: Sequence[Row]) -> Ranking:
-    runs = [row.run for row in rows if not row.run.label.is_reference]
-    references = by_strategy(row.run for row in rows if runs and row.run.label.is_reference)
-    runs = runs or [row.run for row in rows]
+def rank(runs: Sequence[History]) -> Ranking:
+    """References are ranked only if there is nothing else."""
+    everyone = _named_apart(runs)
+    runs = [run for run in everyone if not run.label.is_reference]
+    references = by_strategy(run for run in everyone if runs and run.label.is_reference)
+    runs = runs or everyone
     standings, is_one_task = by_strategy(runs), all(alike(*pair) for pair in combinations(runs, 2))
     if (obstacle := _obstacle(standings, is_one_task)) is None:
         standings.sort(key=lambda one: (one.badness, -one.reached, one.final_badness, one.name))
     baseline = next((standing for standing in standings if standing.name == _baseline_name(runs)), None)
     baseline = baseline if is_one_task and _share_seeds(standings) else None
-    return Ranking(standings, baseline, obstacle, is_one_task, references, rows)
+    return Ranking(standings, baseline, obstacle, is_one_task, references, _rows(everyone))
 
 
 def alike(one: History, other: History) -> bool:

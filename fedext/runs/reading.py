@@ -166,10 +166,8 @@ def _worst_tenth(by_node: Mapping[str, Mapping[str, Any]], label: Label) -> dict
     """A node counts with its own model, where it has one. Only what the run was asked for is worked out."""
     means = {}
     for wanted in (name for name in {label.metric or "", *label.also} if name.startswith(WORST)):
-        name, is_lower = (
-            wanted.removeprefix(WORST),
-            lower_is_better(wanted, label.better if wanted == label.metric else None),
-        )
+        name = wanted.removeprefix(WORST)
+        is_lower = lower_is_better(wanted, label.better if wanted == label.metric else None)
         values = [own.get(PERSONAL + name, own[name]) for own in by_node.values() if name in own]
         if len(values) > 1 and is_lower is not None:
             worst = sorted(filter(lambda one: one is not None, values), reverse=is_lower)[: math.ceil(len(values) / 10)]

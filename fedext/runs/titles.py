@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+_KEY = r"(?:app_config\.[\w.-]+|\w[\w.]*)"  # only an app's keys keep their hyphens
 _TITLES = {
     name.lower(): name
     for name in (
@@ -30,7 +31,6 @@ def titles(names: Iterable[str]) -> dict[str, str]:
 
 def _title(name: str) -> str:
     """An ablation adds ",key=value" to a name, and a report on unlike runs " (folder)"."""
-    stem, rest = re.split(r"(?=,\w[\w.]*=| \()|\Z", name, maxsplit=1)
-    if stem in _TITLES:
-        return _TITLES[stem] + re.sub(r",(?=\w[\w.]*=)", ", ", rest)
-    return re.sub(r"^[\w.]+:(?=\w+$)", "", stem) + re.sub(r",(?=\w[\w.]*=)", ", ", rest)
+    stem, rest = re.split(rf"(?=,{_KEY}=| \()|\Z", name, maxsplit=1)
+    title = _TITLES.get(stem) or re.sub(r"^[\w.]+:(?=\w+$)", "", stem)
+    return title + re.sub(rf",(?={_KEY}=)", ", ", rest)

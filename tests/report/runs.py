@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAvg
 
 from fedext import Target
 from fedext.runs import label
-from fedext.runs.ranking import make_rows, rank
+from fedext.runs.ranking import rank
 from fedext.runs.reading import read_history
 from fedext.strategies import FedBuff
 from tests.helpers import play
@@ -43,7 +43,7 @@ def repeats(folder, name, seconds_per_version, **options):
 
 
 def ranked(runs):
-    return rank(make_rows(runs))
+    return rank(runs)
 
 
 def read_csv(path):

@@ -7,7 +7,6 @@ from fedext import Target
 from fedext.core.errors import SettingError
 from fedext.core.target import lower_is_better
 from fedext.report import answer, table
-from fedext.runs.ranking import make_rows
 from fedext.strategies import FedBuff
 from tests.report.runs import make_run, pair, ranked, repeats
 
@@ -34,7 +33,7 @@ def test_the_table_and_the_headline(tmp_path):
 def test_a_missed_target_gives_only_a_bound_on_the_speed_up(tmp_path):
     runs = pair(tmp_path, level=0.6)
     assert texts(ranked(runs), "Time to target", "Speed-up over FedAvg") == [["5 s", "> 2.40x"], ["missed", "-"]]
-    assert make_rows(runs)[1].speedup is None
+    assert ranked(runs).rows[1].speedup is None
     assert [line["speedup_over_fedavg"] for line in table.numbers(ranked(runs))] == [None, None]
     assert answer.headline(ranked(runs)).endswith("and FedAvg missed it.")
 

@@ -12,6 +12,7 @@ from fedext import compare, load_run
 from fedext.cli import main
 from fedext.core.errors import RunError, SettingError
 from fedext.experiment.options.spec import Spec
+from fedext.experiment.setup.conditions import conditions
 from fedext.experiment.setup.data_trial import DataTrial
 from fedext.report import answer, table
 from fedext.runs.titles import titles
@@ -156,6 +157,18 @@ class TestWithoutPages:
         assert [line["updates"] / line["versions"] for line in study.table] == [4, 1, 3]
         with pytest.raises(SettingError, match="--ablate alpha needs a list"):
             compare(**small, ablate="alpha")
+
+    def test_an_ablation_takes_an_apps_key_as_the_app_spells_it(self):
+        table = {"fedbuff": {"app_config": {"learning-rate": [0.1, 0.2]}}}
+        spec = Spec(strategies=("fedbuff",), parameters=table, ablations=("app-config.learning-rate",))
+        (unfolded,) = conditions(spec).values()
+        assert [(title, unfolded.parameters[name]) for name, title in titles(unfolded.strategies).items()] == [
+            (
+                f"FedBuff, app_config.learning-rate={rate}",
+                {"strategy": "fedbuff", "app_config": {"learning-rate": rate}},
+            )
+            for rate in (0.1, 0.2)
+        ]
 
     def test_centralised_training_takes_a_rounds_steps_on_all_the_data_and_is_not_ranked(self, small):
         options = {"strategy": ["central", "fedbuff"], "fleet": "equal", "partition": "shards:1", "out": "o"}

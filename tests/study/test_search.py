@@ -14,6 +14,7 @@ from fedext.core import ranges
 from fedext.core.errors import SettingError
 from fedext.experiment.options.names import STRATEGIES
 from fedext.experiment.options.spec import Spec
+from fedext.experiment.setup.catalog import Setting, as_python
 from fedext.experiment.setup.space import final_round
 from fedext.experiment.study import runner, spread
 from fedext.strategies import FedAsync
@@ -108,6 +109,12 @@ def test_the_answer_ends_with_a_call_and_a_file_that_give_the_same_run(capsys):
     assert sorted(chosen.split(", ")) == sorted(read_csv(Path("o/summary.csv"))[0]["chosen"].split(", "))
     assert main(["run", "o/best.toml", "--out", "again"]) == 0
     assert Path("again/fedavgm-seed0/model.npz").read_bytes() == Path("o/fedavgm-seed0/model.npz").read_bytes()
+
+
+def test_the_call_is_python_although_a_file_may_write_hyphens():
+    parameters = {"server_optimizer": {"type": "adam", "bias-correction": True}}
+    call = as_python("fedbuff", Setting(clients=4, concurrency=2, fraction_evaluate=None), parameters)
+    assert call == "FedBuff(server_optimizer=Adam(bias_correction=True), concurrency=2)"
 
 
 def test_no_runs_switch_a_files_search_off(small):

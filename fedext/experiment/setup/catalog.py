@@ -48,7 +48,7 @@ class Setting:
 def make_strategy(name: str, setting: Setting, parameters: Mapping[str, Any]) -> Strategy:
     """Build what a name or "module:Class" stands for, with `parameters` over its defaults."""
     kind, arguments, given = _resolved(name, setting, parameters)
-    sampling = {key: value for key, value in _sampling(kind, setting).items() if key in signature_of(kind)}
+    sampling = _sampling(kind, setting)
     if setting.concurrency not in (None, setting.clients) and not sampling.keys() & {"concurrency", "fraction_train"}:
         log.warning("%s takes neither concurrency nor fraction_train, so --concurrency has no effect on it.", name)
     if setting.fraction_evaluate and "fraction_evaluate" not in sampling:
@@ -119,18 +119,17 @@ def as_python(name: str, setting: Setting, parameters: Mapping[str, Any]) -> str
     """Return the call that makes this strategy in a ServerApp."""
 
     def call(kind: str, arguments: Mapping[str, Any]) -> str:
-        return f"{kind}({', '.join(f'{key}={written(value)}' for key, value in arguments.items() if key != 'type')})"
+        pairs = (f"{key.replace('-', '_')}={written(value)}" for key, value in arguments.items() if key != "type")
+        return f"{kind}({', '.join(pairs)})"
 
     def written(value: Any) -> str:
         table = value if isinstance(value, dict) else as_table(value)
         return call(_VALUES[table["type"].lower()].__name__, table) if table else repr(value)
 
     kind, arguments, given = _resolved(name, setting, parameters)
-    shared = {key: value for key, value in _sampling(kind, setting).items() if key in signature_of(kind) and value}
-    kept = {key: shared[key] for key in ("budget", "concurrency", "fraction_train") if key in shared}
-    return call(
-        kind.__name__, {**arguments, **given, **{key: value for key, value in kept.items() if key not in given}}
-    )
+    sampling = _sampling(kind, setting)
+    shown = (key for key in ("budget", "concurrency", "fraction_train") if sampling.get(key) and key not in given)
+    return call(kind.__name__, arguments | given | {key: sampling[key] for key in shown})
 
 
 def _ranges_of(kind: type, concurrency: int) -> dict[str, Sequence[Any]]:
@@ -171,17 +170,22 @@ def signature_of(kind: type[Any]) -> dict[str, inspect.Parameter]:
 
 
 def _sampling(kind: type, setting: Setting) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"budget": setting.max_seconds} if issubclass(kind, FedADM) else {}
+    """Return the arguments that follow from the setting, as far as the class takes them."""
+    known, count = signature_of(kind), setting.concurrency or setting.clients
+    arguments: dict[str, Any]
+    if not issubclass(kind, EventStrategy):
+        least = 1 if setting.has_absences else count
+        arguments = {"fraction_train": count / setting.clients, "fraction_evaluate": 0.0}
+        arguments |= {"min_train_nodes": least, "min_available_nodes": least, "min_evaluate_nodes": 1}
+    elif "concurrency" in known:
+        arguments = {"concurrency": setting.concurrency}
+    else:
+        arguments = {"fraction_train": min(1.0, count / setting.clients), "min_train_nodes": count}
+    if issubclass(kind, FedADM):
+        arguments["budget"] = setting.max_seconds
     if setting.fraction_evaluate is not None:
         arguments["fraction_evaluate"] = setting.fraction_evaluate
-    if issubclass(kind, EventStrategy) and "concurrency" in signature_of(kind):
-        return arguments | {"concurrency": setting.concurrency}
-    count = setting.concurrency or setting.clients
-    if issubclass(kind, EventStrategy):
-        return arguments | {"fraction_train": min(1.0, count / setting.clients), "min_train_nodes": count}
-    least = 1 if setting.has_absences else count
-    needed = {"min_train_nodes": least, "min_available_nodes": least, "min_evaluate_nodes": 1}
-    return {"fraction_train": count / setting.clients, "fraction_evaluate": 0.0} | needed | arguments
+    return {key: value for key, value in arguments.items() if key in known}
 
 
 def _call(kind: type[Any], defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Any:

@@ -10,7 +10,15 @@ from fedext.core.errors import SettingError
 from fedext.experiment.options.file import KIND
 from fedext.experiment.options.spec import CONDITIONS, TRAINING, Spec
 from fedext.experiment.options.values import is_given, without_mark
-from fedext.experiment.setup.candidates import LENGTHS, folder_names, refuse_too_many, shown, table_of, with_entry
+from fedext.experiment.setup.candidates import (
+    APP_CONFIG,
+    LENGTHS,
+    folder_names,
+    refuse_too_many,
+    shown,
+    table_of,
+    with_entry,
+)
 from fedext.runs.label import NAMED
 
 
@@ -50,7 +58,7 @@ def _combinations(spec: Spec) -> Iterator[Spec]:
 
 def _ablated(spec: Spec) -> Spec:
     """Give each value of a list that `ablations` names a strategy of its own, such as "fedbuff,buffer_size=5"."""
-    for key in (key.replace("-", "_") for key in spec.ablations):
+    for key in map(_path_of, spec.ablations):
         names, tables = [], dict(spec.parameters)
         for name in spec.strategies:
             kind, table = table_of(spec, name)
@@ -66,6 +74,12 @@ def _ablated(spec: Spec) -> Spec:
         lists = {field: values for field, values in spec.lists.items() if field != key}
         spec = dataclasses.replace(spec, strategies=tuple(dict.fromkeys(names)), parameters=tables, lists=lists)
     return dataclasses.replace(spec, ablations=())
+
+
+def _path_of(setting: str) -> str:
+    """An app's keys are spelt as the app spells them."""
+    first, _, rest = setting.partition(".")
+    return f"{APP_CONFIG}.{rest}" if rest and first.replace("-", "_") == APP_CONFIG else setting.replace("-", "_")
 
 
 def _entry(table: Any, path: str, default: Any) -> Any:

@@ -13,7 +13,7 @@ from flwr.app import ArrayRecord, ConfigRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedext.clients.losses import perplexity_of
-from fedext.clients.torch_client import pick_device
+from fedext.clients.torch_client import NodeData, pick_device
 from fedext.core import keys
 from fedext.core.errors import SettingError
 from fedext.core.target import ON_CLIENTS
@@ -70,7 +70,7 @@ class DataTrial(Trial):
 
         self._train, self._test = shares or share_out(data, str(spec.partition), len(fleet), seed)
         recipes = {repr(recipe): recipe for recipe in map(self.recipe, everyone)}
-        clients = list(map(self._client, recipes.values()))
+        clients = [self._client(recipe, self._train, self._test) for recipe in recipes.values()]
         judge = self.recipe(everyone[0]).judge(clients[0], spec.device)
         self._evaluate_fn, self._initial_arrays = judge.evaluate_fn(data.test), judge.initial_arrays(seed)
         if data.tokens_per_word:
@@ -97,7 +97,7 @@ class DataTrial(Trial):
             test = test if _is_on_clients(self.spec.metric) else [self._data.test] * len(train)
             settings |= {"evaluate_fn": None, "target": None, "max_federated_evaluations": _SCORES_ALONE}
             settings |= {"evaluate_config": ConfigRecord({keys.EVALUATE_PERSONAL: 1}), "compression": None}
-        client = recipe.client_app(train, test, self.spec.device, STACKING[self.spec.stack])
+        client = self._client(recipe, train, test)
         return client, {name: value for name, value in task.items() if value} | recipe.training, settings
 
     def fleet_for(self, candidate: Candidate) -> Fleet:
@@ -135,8 +135,8 @@ class DataTrial(Trial):
         }
         return replace(super().label(candidate, **task), recipe=recipe)
 
-    def _client(self, recipe: Recipe) -> ClientApp:
-        return recipe.client_app(self._train, self._test, self.spec.device, STACKING[self.spec.stack])
+    def _client(self, recipe: Recipe, train: NodeData, test: NodeData) -> ClientApp:
+        return recipe.client_app(train, test, self.spec.device, STACKING[self.spec.stack])
 
     def _train_config(self, candidate: Candidate) -> dict[str, float]:
         defaults = inputs.defaults_of(spec := candidate.applied_to(self.spec))
@@ -155,10 +155,8 @@ class DataTrial(Trial):
 
     def _task_seconds(self, candidate: Candidate, examples: Sequence[int]) -> Iterator[float]:
         """Yield the usual time of a task on each device, if those hold so many examples."""
-        size, config = (
-            records.payload_bytes(RecordDict({"arrays": self._initial_arrays})),
-            self._train_config(candidate),
-        )
+        size = records.payload_bytes(RecordDict({"arrays": self._initial_arrays}))
+        config = self._train_config(candidate)
         batch = int(config[keys.BATCH_SIZE])
         for device, held in zip(self.fleet, examples, strict=True):
             steps, usual = config.get(keys.LOCAL_STEPS), device.usual_conditions()

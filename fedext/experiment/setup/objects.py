@@ -69,7 +69,7 @@ class Objects:
             return self._provide(name or getattr(value, "__name__", "metric"), value, is_its_name=True)
         if flag in ("dataset", "model", "client", "on-event") and callable(value):
             return self._provide(name, value) if name else self._reference(value)
-        raise SettingError(f"{flag.replace('-', '_')} cannot be a {type(value).__name__}. See docs/studies.md.")
+        raise SettingError(f"{flag.replace('-', '_')} cannot be a {type(value).__name__}. See help(fedext.compare).")
 
     def _strategies(self, given: Any, tables: dict[str, dict[str, Any]]) -> list[str]:
         names: list[str] = []
@@ -78,13 +78,8 @@ class Objects:
                 names.append(one)
                 continue
             kind, arguments = (one, {}) if isinstance(one, str) else self._kind_and_arguments(one)
-            usual = (
-                kind
-                if kind in STRATEGIES
-                else kind.partition(":")[2]
-                if isinstance(one, str)
-                else _class_of(one).__name__
-            )
+            own = kind.partition(":")[2] if isinstance(one, str) else _class_of(one).__name__
+            usual = kind if kind in STRATEGIES else own
             if name is None:  # a second of one kind is told apart by its arguments
                 is_taken = usual in names or (isinstance(given, list | tuple) and usual in given)
                 name = f"{usual} ({format_setting(arguments)})" if is_taken else usual
@@ -119,11 +114,9 @@ class Objects:
         """In `parameters`, as in a file, a list is to be tuned and a dict is a table."""
         if isinstance(value, list | tuple | range | np.ndarray):
             return [self._setting(item) for item in value]
-        return (
-            {key: self._setting(one) for key, one in value.items()}
-            if isinstance(value, dict)
-            else self._argument(value)
-        )
+        if isinstance(value, dict):
+            return {key: self._setting(one) for key, one in value.items()}
+        return self._argument(value)
 
     def _reference(self, value: Any) -> str:
         """What a module holds is named by that, so that a file or a later program can use it too."""

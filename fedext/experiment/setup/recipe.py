@@ -62,14 +62,13 @@ class Recipe:
     def model_builder(self) -> Callable[[], torch.nn.Module]:
         if self.pretrained:
             return self.pretrained
-        kind = torch.long if self.training.get("takes_tokens") else torch.float32
-        return model_builder(self.model, self.input_shape, self.classes, kind)
+        return model_builder(self.model, self.input_shape, self.classes, self._input_type)
 
     def step_gflop(self, batch_size: int) -> float:
         """Count a step on blank inputs, which a run's folder is enough to make. A text has its full length."""
-        kind = torch.long if self.training.get("takes_tokens") else torch.float32
+        blank = torch.zeros(batch_size, *self.input_shape, dtype=self._input_type)
         with torch.random.fork_rng(devices=[]):
-            return count_gflop(self.model_builder()(), torch.zeros(batch_size, *self.input_shape, dtype=kind))
+            return count_gflop(self.model_builder()(), blank)
 
     def client_app(
         self, train: NodeData, test: NodeData, device: str, stack: bool | None = None, reuses_model: bool = False
@@ -104,6 +103,10 @@ class Recipe:
         plain = replace(self, training=self.training | {"client": None}).client_app([], [], device)
         assert isinstance(plain, TorchClient)
         return plain
+
+    @property
+    def _input_type(self) -> torch.dtype:
+        return torch.long if self.training.get("takes_tokens") else torch.float32
 
     def _optimizer(self) -> Callable[..., torch.optim.Optimizer] | None:
         given = {name: self.training[name] for name in ("momentum", "weight_decay") if name in self.training}

@@ -176,8 +176,16 @@ class Trial(ABC):
         }
         digest = derive_seed(self.seed, json.dumps(facts, sort_keys=True, default=str), *map(repr, self.fleet))
         return label.Label(
-            *(candidate.name, self.target, self.description, spec.metric, candidate.chosen, candidate.tried),
-            *(f"{digest:016x}", [*task.get("code", ()), *code], self.sites, spec.better),
+            strategy=candidate.name,
+            target=self.target,
+            task=self.description,
+            metric=spec.metric,
+            chosen=candidate.chosen,
+            tried=candidate.tried,
+            digest=f"{digest:016x}",
+            code=[*task.get("code", ()), *code],
+            sites=self.sites,
+            better=spec.better,
             also=[name for name in map(metric_name, spec.also_metrics) if name != spec.metric],
             other_levels=spec.other_targets,
             condition=spec.condition,
