@@ -1,4 +1,15 @@
-"""The outcome of a comparison in words."""
+"""The answer says in one sentence which strategy was best, and in another how far the runs bear that out.
+
+Unless [the seeds support a winner](docs/reference/studies.md#who-wins), it begins with "No clear winner", or after a
+single seed with "With this seed". The second sentence gives a winner's lead, or names the strategies that the seeds do
+not tell apart. The answer also warns you of these things:
+
+- Some node failed every task, or the seeds changed nothing.
+- The target is too easy: it took no more than two updates, or every run met it when it was first scored.
+- A rival may have met the target first, between two evaluations. Raise `--evaluations`, or lower `--evaluate-every`.
+
+A tuned strategy is shown with the setting that won, and the number tried. Any that were not tuned beside it are named.
+"""
 
 import math
 

@@ -14,9 +14,36 @@ _FLUSH_SECONDS = 2.0
 
 
 class TensorBoard:
-    """An `on_event` callback for one run. Use it in a `with` block, which closes the event file.
+    """An `on_event` callback that writes one run's metrics for TensorBoard, as the run goes.
 
-    TensorBoard's steps are whole numbers, so a step is a millisecond of the run's clock.
+    Make one for each run, and use it in a `with` block, which closes the event file. It needs the extra `tensorboard`.
+
+    Parameters
+    ----------
+    log_dir
+        The folder for this run's event file. It is made if it does not exist.
+
+    Examples
+    --------
+    A real run gets it as `simulate(..., on_event=board)`. Here it is given one event by hand.
+
+    >>> from pathlib import Path
+    >>> from fedext.report.live import TensorBoard
+    >>> with TensorBoard("logs/fedbuff") as board:
+    ...     board({"kind": "evaluate", "time": 0.0, "version": 0, "metrics": {"accuracy": 0.1}})
+    >>> len(list(Path("logs/fedbuff").glob("events.*")))
+    1
+
+    Notes
+    -----
+    TensorBoard's steps are whole numbers, so a step is a millisecond of the run's clock, simulated or real. The
+    "Relative" axis shows the same clock.
+
+    | Tag | Value |
+    |---|---|
+    | `server/METRIC`, `clients/METRIC` | From `evaluate_fn`, and from federated evaluation |
+    | `run/version`, `run/updates`, `run/staleness` | A version's number, its count of updates, their mean staleness |
+    | `state/KEY` | The numbers in a version's `note`, such as `mu` |
     """
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:

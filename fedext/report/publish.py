@@ -1,8 +1,20 @@
-"""Puts a report's files into a folder, and replaces or removes only those that it wrote itself.
+r"""A report is a page, its figures and some tables, beside the run folders that it is made from.
 
-A record in the folder has each file's checksum. While files change, it has both the old and the new, so whatever a kill
-leaves is known for ours. A file that was edited has become the user's.
+| File | Holds |
+|---|---|
+| `report.html` | The answer, the table and every figure. It has no script, fetches nothing, and can be sent by itself |
+| `report-figures/` | Each figure as PDF and as PNG |
+| `report-table.tex` | The page's table, for `\input`. It needs `\usepackage{booktabs}` |
+| `report-table.csv` | A row for each strategy |
+| `summary.csv` | A row for each run |
+| `curves.csv` | A row for each score of each run |
+| `per_client.csv` | Each client's scores in the last federated evaluation, if there was one |
+
+With all its columns, the LaTeX table is 6.5 inches wide in `\small`. Letters beyond ASCII are left as they are in it.
 """
+
+# The record has each file's checksum. While files change, it has both the old and the new, so whatever a kill leaves is
+# known for ours.
 
 import hashlib
 import os
@@ -75,7 +87,22 @@ def publish_study(conditions: Sequence[study.Condition], out: Path) -> list[str]
 
 
 def refuse_foreign(folder: Path, is_study: bool = False) -> None:
-    """Raise what publishing there would, and write nothing. The top of a study needs only its page."""
+    """A new report replaces the earlier one's files, and removes those that it no longer has, but touches no other.
+
+    It knows its files by their checksums in `.fedext-report.json`. Any other file is yours, and so is one that you have
+    edited.
+
+    - If you have a `report.html`, `summary.csv`, `report-table.csv` or `report-table.tex`, the command is refused
+      before it writes anything. Rename or remove the file, and repeat the command.
+    - A figure, `curves.csv` or `per_client.csv` of yours stays as it is, and a line says so if it kept a new one out.
+      The figures in the page itself are always current.
+
+    If the command is killed, repeat it. A full disk leaves the earlier report whole.
+
+    An older report without `.fedext-report.json` is known by how its files begin, and by the figures that its page
+    names. There, an edit shows only if the file is more than a minute newer than the page.
+    """
+    # This raises what publishing there would, and writes nothing. The top of a study needs only its page.
     ours, figures = _ours(folder), folder / FIGURES_FOLDER
     paths = [folder / name for name in ((PAGE_FILE,) if is_study else NEEDED_FILES) if name not in ours]
     if found := list(filter(os.path.lexists, paths if is_study or figures.is_dir() else [*paths, figures])):

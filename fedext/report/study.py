@@ -1,4 +1,22 @@
-"""A study's results in one place: the table of methods by conditions, and its CSV files."""
+r"""A study with several conditions ends with a table of methods by conditions.
+
+A cell has the median and the range over the seeds. Under them are the mean and the sample's standard deviation, unless
+a run missed the target. Each condition's subfolder has [a report of its own](docs/reference/report.md), and `--out`
+itself gets these files:
+
+| File | Holds |
+|---|---|
+| `report.html` | The table, the figure, and each condition's answer with a link to its report |
+| `report-table.tex` | The table, with a `tabular` for every six conditions. It needs `\usepackage{booktabs}` |
+| `report-figures/conditions.pdf`, `.png` | The metric against time, in up to 24 panels. It is 7 inches wide |
+| `report-table.csv` | A row for each method and condition |
+| `summary.csv` | A row for each run |
+| `curves.csv` | A row for each score |
+
+The CSV files begin with a column for each option in which the conditions differ, such as `fleet`, or with `condition`
+for a name. A `report.html` of your own there stops the command before it trains. Under any of the other names, your
+file stays, and a line says so.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

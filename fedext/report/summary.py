@@ -1,4 +1,30 @@
-"""The CSV files with a line for each run, for each of its scores, and for each client."""
+"""`summary.csv` has a row for each run. These are its main columns, which the page's table shows too.
+
+| Column | Meaning |
+|---|---|
+| `time_to_target_s` | When the first evaluated version that met the target was made. Empty if it was missed |
+| `time_to_LEVEL_s` | The same, for each `--target` but the last |
+| `speedup_over_fedavg` | FedAvg's time to the target over this run's, with the same seed |
+| `updates_to_target` | The updates in the model by then |
+| `bytes_to_target` | The arrays of all training tasks by then, down and up, lost ones included |
+| `final_metric`, `final_NAME` | The last value of the metric, and of each `--also-metric`. Accuracies are fractions |
+| `participation` | The share of the versions that hold a device's update, as a mean over the devices |
+| `joules_to_target`, `joules` | The [energy](docs/reference/metrics.md#energy), if the fleet gives watts |
+| `epsilon` | What the run has spent of its privacy budget, if it has one |
+| `chosen`, `tried` | The values that won the tuning, and how many settings it tried |
+
+`report-table.csv` has the unrounded `_median`, `_min`, `_max`, `_mean` and `_sd` of each measure over a strategy's
+runs, and `is_winner`. Its speed-up is the ratio of the median times. If only FedAvg missed, that is empty, and the page
+shows a lower bound.
+
+`curves.csv` has the columns `strategy`, `seed`, `metric`, `seconds`, `updates`, `bytes`, `version` and `value`.
+
+Participation is TimelyFL's participation rate. It grows with the number of updates in a version, so FedAsync's is
+always one over the number of devices. To see who is left out, read the `participation` figure instead.
+
+The column `strategy` keeps the name of the command line, and `method` in `report-table.csv` has it as papers write it.
+A text that starts with `=`, `+`, `-` or `@` gets a leading `'`, so that no spreadsheet runs it as a formula.
+"""
 
 import csv
 import math

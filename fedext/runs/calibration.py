@@ -1,10 +1,24 @@
-"""From a run's log to a fleet whose devices behave as its nodes did.
+"""`fedext calibrate FOLDER` turns a run's log into a [fleet file](docs/reference/fleets.md) of devices like its nodes.
 
-    a task's time = overhead + bytes / rate + work * seconds per step
+It writes `FOLDER/fleet.csv`, or `--out`, and replaces no file. Each node that finished a task gets a row, in order of
+name. That has its time per step, its overhead per task, the variation of both, its share of lost tasks, and its mean
+spells online and offline. The times are fitted to
 
-The client's `compute-seconds` gives the last term, and a warm node's timing of its transfers the rates. Without that,
-the overhead holds the transfers, and is right only for a model of the same size. Means are used throughout, since a
-node's mean time is what sets its share of the updates.
+    a task's time = overhead + bytes / rate + steps * seconds per step
+
+The client's `compute-seconds` gives the last term. Means are used, since a node's mean time sets its share of the
+updates. Any strategy's run will do, but one whose step counts vary, such as FedCompass's, also shows the part of the
+computing that is fixed. The command names the nodes whose figures are rough, such as those with under five tasks.
+
+Some predictions need further columns, which not every run can give.
+
+- **Another size of message, or compression,** needs `down_mbps` and `up_mbps`. They come from warm nodes, which time
+  their transfers. Messages under 100 kB give rough rates or none. Without rates, as with Flower's own nodes, the
+  overhead includes the transfers, and holds only for a model of the same size.
+- **Another model** needs `step_gflop`, and `--step-time counted`. It comes from the run of an experiment, but not of an
+  app. To count it, `calibrate` builds the run's model, so work in the folder that has any code of yours.
+- **A short run** needs `startup_seconds`, which is what a warm node's first task took beyond a usual one. That task,
+  and the first after an absence or a resume, count towards no other time.
 """
 
 import math

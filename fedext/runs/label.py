@@ -1,4 +1,27 @@
-"""label.json, which the command line adds to a run folder: the run's name, target, task and recipe."""
+"""`label.json` tells a report what a run was for. The commands and `fedext.compare` write it, but `simulate` does not.
+
+| Key | Holds |
+|---|---|
+| `format` | The version of this file's format, which is 1 |
+| `strategy` | The strategy's name in the experiment |
+| `metric`, `better` | The metric that ranks, and "lower" or "higher" if `--better` was given |
+| `target` | Null, or the `metric` with the level that it must reach, as `at_least` or `at_most` |
+| `also`, `other_levels` | The further metrics and the further targets to report |
+| `task` | What runs must share to be compared: the data, split, model, fleet and number of clients |
+| `chosen`, `tried` | The values that won the tuning, and how many settings it tried |
+| `condition`, `place` | The options that tell its condition from a study's others, and its position among them |
+| `is_reference` | Whether it is a reference row, which is shown but not ranked |
+| `digest`, `code` | A digest of its settings, and checksums of your modules, by which `--resume` knows a run |
+| `sites` | The names of the clients, where a table gave them |
+| `recipe` | All that it takes to use the weights without the data |
+
+`better`, `also`, `other_levels`, `condition`, `place`, `is_reference` and `recipe` are left out where they are empty.
+
+The recipe has the `dataset` and the `model` by name, the `input_shape`, the number of `classes` (1 for a quantity), the
+clients' `training` options, the `input_columns` of a Hugging Face set, and the `encoding`. That last one says how your
+data became inputs and classes, and is also in `encoding.json`, beside the report. It holds statistics and category
+names of the training data, so share it with the same care as the model.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,14 +42,7 @@ _LATER = ("better", "recipe", "also", "other_levels", "condition", "place", "is_
 
 @dataclass(frozen=True)
 class Label:
-    """Without a target, runs are ranked by their final `metric`, and `better` may say "lower" or "higher" of it.
-
-    `chosen` holds the values that won a sweep of `tried` settings, and `digest` tells a study which runs it has done.
-    `code` is the part of that which stands for the user's own modules. `sites` names the nodes of a simulation.
-    `recipe` says how to build the model and its inputs again, without the data. `also` names further metrics to
-    report, and `other_levels` are further targets. `condition` holds the options that tell its comparison from the
-    others of a study, and `place` is its position among those. A run that `is_reference` is shown, but not ranked.
-    """
+    """The fields are the keys of label.json. `code` is the part of `digest` that stands for the user's own modules."""
 
     strategy: str
     target: Target | None

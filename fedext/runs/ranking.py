@@ -1,4 +1,17 @@
-"""Which runs can be compared, and in what order they stand."""
+"""Strategies are ranked by their median time to the target or, without a target, by the median of their final metric.
+
+A run that misses the target, or diverges, counts as infinitely bad, since leaving it out would flatter its strategy. So
+if half of a strategy's runs miss, its median is "missed". A comparison goes on after a run has ended in NaN, unless the
+others were to get that run's time, as with `--rounds`.
+
+Runs are ranked only if they have finished, and share their task, fleet, target and seeds. Runs of one strategy with
+different settings or tasks are named after their folders, and never averaged.
+
+Whether lower or higher is better comes from the run's target, then from its `--better`, and then from the metric's
+name. Usual names tell: lower for `loss`, `error`, `brier`, `cross_entropy` or `rmse`, and higher for `accuracy`, `f1`,
+`auc`, `r2` or `dice`. A `dice_loss` is a loss. For a name such as `score` or `accuracy_drop`, add `--better lower` or
+`--better higher`. Given to `fedext report`, that overrides what the runs say, for this report only.
+"""
 
 import math
 import re

@@ -123,9 +123,7 @@ class Reader:
         if event.get("reason") in ("timeout", "deadline") or (sent := self._dispatches.pop(node, None)) is None:
             return  # the node is still at it
         if watts := history.watts.get(str(node)):
-            seconds = event["time"] - sent["time"]
-            computing = min(_if_positive(event.get("compute_seconds")) or seconds, seconds)
-            history.joules += watts[0] * computing + watts[1] * (seconds - computing)
+            history.joules += joules_of(event["time"] - sent["time"], event.get("compute_seconds"), *watts)
         if event["kind"] == "arrival" or "steps" in event:
             compute, steps, examples = (_if_positive(event.get(k)) for k in ("compute_seconds", "steps", "examples"))
             seconds = event["time"] - sent["time"] - event.get("queued", 0)
@@ -160,6 +158,16 @@ class Reader:
         node, position = self._tasks[task]
         spans = self._history.spans[node]
         spans[position] = spans[position]._replace(**changes)
+
+
+def joules_of(seconds: float, compute_seconds: object, watts: float, link_watts: float) -> float:
+    """A task takes `watts` while it computes, and `link_watts` for the rest of its time.
+
+    Without `link_watts`, or where a task reports no `compute-seconds`, all of it counts at `watts`. A task counts when
+    it ends, whether or not its update is used. Idle devices, evaluation and the server are not counted.
+    """
+    computing = min(_if_positive(compute_seconds) or seconds, seconds)
+    return watts * computing + link_watts * (seconds - computing)
 
 
 def _worst_tenth(by_node: Mapping[str, Mapping[str, Any]], label: Label) -> dict[str, float]:

@@ -1,8 +1,19 @@
-"""Whether the seeds support a winner.
+"""A strategy is called the winner only if the seeds support it.
 
-Every strategy meets the same split, first model and devices under one seed, so they are compared seed by seed. A lead
-is the mean of the differences in the final metric, or in the logarithm of the time to the target, with Student's 95%
-interval. The first of a ranking wins if that interval is above nothing against every other strategy.
+Under one seed, all strategies meet the same split, first model and devices, so they are compared seed by seed. With a
+target, the **lead** of one over another is the geometric mean of the ratios of their times to it. Without one, it is
+the mean difference in the final metric. A lead comes with Student's paired 95% interval. The strategy with the best
+median **wins** if, against every other strategy, that whole interval lies in its favour.
+
+- It takes at least three seeds, and a winner must reach the target with each.
+- A rival's run that misses the target counts as meeting it when the run ended. Without a target, one that diverges
+  counts with the score of its first model. The lead is then only a lower bound, and reads "over".
+- Such a run may lie far from the other seeds, which widens the interval. With a target, one that diverges early
+  even counts as quick. So a rival that diverges with one seed can leave a comparison without a winner.
+- The interval covers the luck of the seeds. It does not cover the luck of the tuning, nor another data set.
+
+In a study's table, a winner is bold, or has `*` in the terminal. If there is none, the first and those that the seeds
+do not tell from it are underlined, or have `~`.
 """
 
 import math

@@ -1,4 +1,20 @@
-"""Experiment files: the command line's options as TOML, lists of values to try, and each strategy's parameters."""
+"""An experiment file holds the command line's [options](docs/reference/options.md) as TOML.
+
+Each key is an option without its dashes. Only `--out` and `--resume` cannot stand in a file, and an option on the
+command line overrides the file. Hyphens and underscores are alike, and a mistyped key is refused with the nearest right
+one. A file may also have two kinds of table:
+
+- `[parameters.NAME]` holds the arguments of one strategy, and training options such as `lr` for it alone. To compare
+  two settings of a strategy, give the table a name of your own, and a `strategy` key that says what it runs.
+- `[conditions.NAME]` holds the settings of one [condition of a study](docs/reference/studies.md#conditions).
+
+An argument that is an object in Python is a table with a `type`. So `{ type = "Adam", lr = 0.01 }` stands for
+`Adam(lr=0.01)`. The types are `Momentum`, `Adagrad`, `Adam`, `Yogi`, `Constant`, `Hinge`, `Polynomial`, `Resource`,
+`Median`, `TrimmedMean`, `Oort` and `Privacy`.
+
+Paths are taken from the file's own folder, except that a table of data is first looked for in `data-dir`. The file may
+be in UTF-8, UTF-16 or Windows-1252, and may have up to 1 MiB. Its optional key `format` is 1.
+"""
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager

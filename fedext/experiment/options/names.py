@@ -1,4 +1,26 @@
-"""The strategies, data sets and fleets that options can name, and what each name stands for."""
+"""Each name that `--strategy` takes stands for a class and, for some, a few arguments.
+
+| Name | Runs |
+|---|---|
+| `fedavg`, `fedprox` | Flower's own `FedAvg`, and its `FedProx` with `proximal_mu=0.01` |
+| `fedavgm` | `FedOpt` with `Momentum(beta=0.8)` |
+| `over-selection` | The same, starting 30% more nodes than it waits for |
+| `fedadagrad`, `fedadam`, `fedyogi` | `FedOpt` with `Adagrad()`, `Adam(lr=0.03)` or `Yogi(lr=0.03)` |
+| `oort` | `FedOpt` with the selector `Oort()` |
+| `fedasync`, `fedbuff`, `ca2fl`, `fadas`, `delayed-nesterov` | The class of that name, with its defaults |
+| `timelyfl`, `scaffold`, `fednova`, `adaptive-fedprox` | The same |
+| `compass` or `fedcompass` | `FedCompass` |
+| `asypfl` | `AsyPFL`, with every client evaluating |
+| `fedadm` | `FedADM`, with the run's time as its budget |
+| `median`, `trimmed-mean` | `FedBuff` with the aggregator `Median()` or `TrimmedMean()` |
+| `central`, `alone` | [Reference rows](docs/reference/studies.md#reference-rows), which do not federate |
+| `module:Class` | [One of your own, or of Flower's](docs/reference/experiment-files.md#code-of-your-own) |
+
+Flower's own loop cannot run under `fedext deploy` or `--privacy`, and would wait for nodes that are offline. In those
+cases, `fedavg` runs the same arithmetic as `FedOpt()`, and `fedprox` as `AdaptiveFedProx` with a fixed mu.
+"""
+
+# The names of data sets, fleets and metrics are here too.
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -114,6 +136,25 @@ def metric_parts(metric: str) -> tuple[str, str, str | None]:
 
 
 def metric_name(metric: str) -> str:
+    """These are the names that `--metric` and `--also-metric` take.
+
+    | Name | Better | Meaning |
+    |---|---|---|
+    | `accuracy` | higher | The share of right answers. It is the default, where there are classes |
+    | `loss` | lower | The mean loss. It is the default, where a quantity is predicted |
+    | `perplexity`, `word-perplexity` | lower | For each token, or each word, of a text. The default there |
+    | `macro-f1` | higher | The mean F1 of the classes that occur or are predicted |
+    | `auc` | higher | The area under the ROC curve, as a mean of each class against the rest |
+
+    The server measures them on its test set. With one of two prefixes, each client does so on its own test data, and
+    with its own model if it has one. That takes a simulation longer.
+
+    - `personal-NAME` is the mean over the clients, weighted by their examples.
+    - `worst-tenth-NAME` is the plain mean of the worst tenth of the clients that were scored, rounded up.
+
+    Neither goes with `word-perplexity`, nor with `auc`, as a client may have only one class. With `--app`, a name is
+    one that the app reports, and `worst-tenth-` goes before one that its clients report.
+    """
     return "".join(metric_parts(metric)[:2])
 
 

@@ -33,6 +33,20 @@ def without_mark(given: str) -> str:
 
 
 def reference(text: str) -> str:
+    """Some options can name code of your own as `module:name`, such as `mine:Thing` for `Thing` in mine.py.
+
+    The module is looked for among those installed, then beside the experiment file (or in `code-dir`), and then in the
+    working folder. An experiment file can therefore run code, so use only one that you would run as a program.
+
+    - `strategy` names a class: [one of your own](docs/how-to/write-a-strategy.md), or any of Flower's, such as
+      `flwr.serverapp.strategy:FedMedian`. One that runs in Flower's own loop cannot be deployed this way.
+    - `client` names a subclass of [`TorchClient`](docs/reference/clients.md), or a function with the same arguments
+      that returns a ClientApp. It is called with `(model, data, **options)`. The server evaluates with a
+      `TorchClient`'s loss too.
+    - `model` and `dataset` name a function that [builds the model or loads the data](docs/reference/data.md).
+    - `metric` and `also-metric` name [a function that scores](docs/reference/metrics.md#a-function-of-your-own).
+    - `on-event` names a function that [follows each run](docs/reference/report.md#other-services).
+    """
     if not is_reference(text):
         raise ValueError(f"must be module:name, such as mine:Thing for Thing in mine.py, not {text!r}.")
     return text
@@ -113,6 +127,17 @@ def schedule(text: str) -> str:
 
 
 def schedule_of(text: str | None) -> Schedule | None:
+    """With a schedule, the server multiplies `--lr` by a factor that depends on the version v that it sends.
+
+    | `--lr-schedule` | Factor |
+    |---|---|
+    | `exponential:F` | F^v |
+    | `step:N,F` | F^floor(v / N) |
+    | `cosine:N` | (1 + cos(pi * v / N)) / 2, which stays at its value for v = N - 1 from there on |
+    | `inverse:D` | 1 / (1 + D * v) |
+
+    Strategies differ in how many versions they make, so give each its own schedule, or a list to tune.
+    """
     name, _, rest = (text or "constant").lower().partition(":")
     try:
         numbers = [float(one) for one in rest.split(",")] if rest else []

@@ -1,4 +1,22 @@
-"""One seed of an experiment on an existing Flower app."""
+"""FedAvg runs first, for the app's own number of rounds, and its best score becomes the target.
+
+With several seeds, the target is the best score that it reached with every one. FedAvgM, FedAsync and FedBuff then get
+the same simulated time, with as many nodes training at once as the app's `fraction_train` gives. `--strategy`,
+`--concurrency`, `--metric`, `--target` and `--rounds` override these choices. Options for the data, the model and the
+clients' training are refused, since the app has its own.
+
+The metric is an accuracy if the app reports one, and otherwise a loss. If its
+[name does not tell](docs/reference/report.md#the-answer) which values are better, add `--better`. It is taken from the
+first of these that gives it:
+
+1. The server's `evaluate_fn`.
+2. The clients' evaluation.
+3. The clients' training replies. A version's score is then the mean, by examples, over the latest update of as many
+   different nodes as train at once. For FedAvg, that is the round's mean. It does not show overfitting.
+
+The last line of the output says what to write in your ServerApp, and a tie goes to FedAvg. There is no such advice if
+the runs cannot be ranked, if the target is missing or too easy, or if some node fails every task.
+"""
 
 import dataclasses
 import math

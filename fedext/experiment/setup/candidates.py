@@ -1,4 +1,18 @@
-"""Unfolds the lists of an experiment into each strategy's candidate settings."""
+"""A list in the place of a value means "try each of these".
+
+What happens then depends on the setting, and the table of [options](docs/reference/options.md) says which kind each is.
+
+- A list for a training option such as `lr`, or for a strategy's argument, is **tuned**. Each strategy tries every
+  combination of its lists, and is reported at its best. This is called a sweep.
+- A list for an option such as `fleet` or `partition` **makes conditions**. Each combination is a comparison of its own,
+  with its own tuning, in a subfolder such as `fleet=silos`.
+
+An argument that takes a list anyway, such as TimelyFL's `layer_costs`, is swept by a list of lists. The lists may make
+up to 10,000 combinations. With [`--tune`](docs/reference/tuning.md), a list is searched and not tried whole. To see
+the result of each value, make it an [ablation](docs/reference/studies.md#ablations).
+"""
+
+# This module unfolds the tuned lists into each strategy's candidates, and conditions.py unfolds the others.
 
 import dataclasses
 import inspect

@@ -1,4 +1,14 @@
-"""Unfolds a study into its comparisons, and an ablation into its rows."""
+"""A condition is one setting of the task and the devices, under which all the strategies are compared.
+
+A table `[conditions.NAME]` may set any option but `app` and `code-dir`, and may have `parameters` of its own. What it
+leaves out comes from the top of the file, and options on the command line override both. A
+[list](docs/reference/experiment-files.md#lists) such as `fleet = ["phones", "silos"]` makes conditions too, within each
+named one. Every condition has its own tuning and its own subfolder.
+
+All runs of a condition get the same simulated time. Without `max-seconds`, that is worked out from the devices of seed
+0, whichever seeds you run. Only `rounds` makes it depend on the seed, since the other strategies then get the time that
+the first one took.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -25,7 +35,7 @@ from fedext.runs.label import NAMED
 def conditions(spec: Spec) -> dict[str, Spec]:
     """Return each comparison by the name of its folder. Without any conditions, there is one, named ""."""
     named = [_under(spec, name, fields) for name, fields in spec.conditions.items()]
-    specs = [_ablated(one) for own in named or [spec] for one in _combinations(own)]
+    specs = [ablated(one) for own in named or [spec] for one in _combinations(own)]
     refuse_too_many([specs], "conditions")
     names = [
         ",".join(value if key == NAMED else f"{key}={Path(str(value)).name}" for key, value in one.condition.items())
@@ -56,8 +66,13 @@ def _combinations(spec: Spec) -> Iterator[Spec]:
         yield dataclasses.replace(spec, lists=rest, condition={**spec.condition, **named}, **one)
 
 
-def _ablated(spec: Spec) -> Spec:
-    """Give each value of a list that `ablations` names a strategy of its own, such as "fedbuff,buffer_size=5"."""
+def ablated(spec: Spec) -> Spec:
+    """`ablate` names a setting whose list is reported value by value, and not only at its best.
+
+    Each value becomes a strategy of its own, such as "FedBuff, buffer_size=2", and runs with every seed on the test
+    data. Other lists and `--tune` still tune each of them. The setting may be a strategy's argument, a training option
+    such as `lr`, or a path into a table, such as `server_optimizer.lr` or `app_config.learning-rate`.
+    """
     for key in map(_path_of, spec.ablations):
         names, tables = [], dict(spec.parameters)
         for name in spec.strategies:

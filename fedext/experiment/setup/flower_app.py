@@ -1,4 +1,14 @@
-"""Loads an existing Flower app, and learns what its ServerApp would start a strategy with."""
+"""fedext reads the app's `pyproject.toml`, and runs its ServerApp up to the call of a strategy's `start`.
+
+That gives it your first model, your configs, your `evaluate_fn` and FedAvg's arguments, so there is nothing to write.
+An app with a legacy `server_fn` works too. One that trains in a loop of its own, and never calls `start`, is refused.
+
+The code before that call runs, and so does `evaluate_fn`, with any files that they write. What follows the call does
+not run. Nor does the logic of your own subclass of a strategy, and a warning says so. Relative paths in the app are
+taken from the working folder.
+
+`--resume` keeps the runs in `--out`, unless the app's config or its own `.py` files have changed.
+"""
 
 import inspect
 import sys

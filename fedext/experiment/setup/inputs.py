@@ -115,7 +115,7 @@ def completed(spec: Spec, data: Data) -> Spec:
     for one in (metric, *also):
         prefix, name, function = metric_parts(one)
         if is_reference(one.removeprefix(prefix)):
-            _check_function(name, str(function), offered)
+            check_metric_function(name, str(function), offered)
         elif prefix and name in _ON_THE_SERVER:
             raise SettingError(f"{name} is measured on the server's test set, so there is no {one}.")
         elif name not in (metric_parts(other)[1] for other in also if ":" in other):
@@ -130,7 +130,13 @@ def completed(spec: Spec, data: Data) -> Spec:
     )
 
 
-def _check_function(name: str, reference: str, taken: Sequence[str]) -> None:
+def check_metric_function(name: str, reference: str, taken: Sequence[str]) -> None:
+    """A metric of your own is a function of `(outputs, targets)` that returns a number.
+
+    It gets the model's outputs and the targets of a whole test set, as tensors on the CPU. All outputs are held at
+    once, up to 2^28 numbers. The function's name is the metric's, and must not be one of fedext's. Give `better`,
+    unless [the name tells](docs/reference/report.md#the-answer) which values are better.
+    """
     if name in taken:
         raise SettingError(f"fedext has a metric named {name} already. Give your function another name.")
     if not callable(references.load("--metric", reference)):

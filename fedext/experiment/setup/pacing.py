@@ -1,4 +1,9 @@
-"""Tells an app's clients which of the app's own rounds it is, whatever the strategy counts."""
+"""Clients are told which of the app's own rounds it is, however many versions the strategy makes.
+
+Those rounds are spread evenly over each run, and sent as `server-round`. So a client's schedule, such as a cosine of
+`server-round / num-server-rounds`, is played once under every strategy. A legacy `on_fit_config_fn` gets the same
+number, but `evaluate_fn` gets the version.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

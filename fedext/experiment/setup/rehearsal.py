@@ -1,4 +1,8 @@
-"""A few of an app's tasks, made before any run, to learn what it reports and how long it takes."""
+"""Before any run, fedext rehearses two tasks and two evaluations, and keeps nothing of them.
+
+That shows which metrics the app reports, and about how long the comparison will take on this machine, which it prints.
+There is no such estimate with tuning, or with a strategy whose schedule hangs on what is learned, such as FedADM.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager

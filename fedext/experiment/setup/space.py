@@ -1,4 +1,36 @@
-"""The settings among which `--tune` searches for one strategy."""
+"""A search covers the clients' rate, the length of a task, and the settings that each strategy declares.
+
+| For | It searches |
+|---|---|
+| All strategies | `lr`, from a tenth of its default to twenty times that |
+| All but FedADM, which chooses its own | `local-steps`, from 1 to five times its default |
+| FedBuff, CA2FL, FADAS | `buffer_size`, from 1 to the concurrency, and `server_lr` |
+| FedAsync | `alpha` |
+| Delayed Nesterov | `server_lr` and `beta` |
+| SCAFFOLD | `server_lr` |
+| FedCompass | `server_lr` and `step_ratio` |
+| TimelyFL | `participation` and `estimate` |
+| AsyPFL | `personal_lambda` |
+| FedProx | `proximal_mu` |
+| AdaptiveFedProx | `mu` and `mu_step` |
+| FedADM | `phi` and `tolerated_drift` |
+| Any strategy with `Momentum` | `beta` |
+| Any with `Adagrad`, `Adam` or `Yogi` | Its `lr` and `tau` |
+| Any with `Oort` | `percentile` |
+
+A setting that you give is not searched, so `--local-epochs 1` fixes the length of a task. If you give a
+`server_optimizer`, `server_lr` is left alone. A [list in a file](docs/reference/experiment-files.md#lists) takes the
+place of that setting's range.
+
+A strategy of your own declares its ranges in a class method, with each one's values in order. An empty range keeps `lr`
+or `local_steps` out of the search.
+
+```py
+@classmethod
+def tuning_ranges(cls, concurrency):
+    return {"buffer_size": [1, 2, 3, 5, 10], "fairness": [0.25, 0.5, 1.0]}
+```
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,14 @@
-"""The two ways not to federate, which a comparison shows beside its strategies and does not rank."""
+"""Two names for `--strategy` show what federating is worth, by not federating.
+
+- `central` trains one model on all the data. It takes a whole round's steps, one after another, in the time of a mean
+  task on the fleet. It is scored on the same test set as the others.
+- `alone` trains a model on each client, from the same first model. The clients take turns and lose time on their links
+  as under FedBuff, so they get as many steps. Its score is the mean of up to 20 clients' models on the whole test set.
+  For a `personal-` or `worst-tenth-` metric, each is scored on its own test data. That is done about ten times a run.
+
+Both are tuned like the others and shown below them, but are not ranked. Compression, privacy and faulty clients do not
+apply to them. They cannot be used with `--app`, or deployed.
+"""
 
 import statistics
 from collections.abc import Iterable

@@ -1,4 +1,21 @@
-"""What a study does with the runs and the files that its folder holds already."""
+"""After an error, Ctrl-C or a kill, give the same command again, with `--resume` and the same `--out`.
+
+Finished runs are kept, and an unfinished one goes on from its [checkpoint](docs/reference/checkpoints.md). It starts
+again if it has none: that is, if it is for tuning, ran on a worker, or is in Flower's own loop.
+
+You may change the experiment before you resume it.
+
+- If you add strategies, seeds or values, only what is new is run. The runs of those that you drop stay in the folder.
+- A run whose settings have changed moves to `superseded/`, and is made again. So does one whose `module:name` file has
+  changed, but a change in what that file imports is not noticed. An earlier `tuning.csv` or `best.toml` that differs
+  from the new one moves there too.
+- A single strategy that is not tuned is treated as a plain run. Its checkpoint extends it if you allow more time, and
+  refuses other settings by name.
+- Another task suggests the wrong folder, and is refused. The task is the data, the split, the model, the number of
+  clients, and the options for traces, step time, faulty clients, compression and privacy.
+
+A study goes on with the defaults under which it began, even if a later release has others.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager

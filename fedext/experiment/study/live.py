@@ -1,4 +1,11 @@
-"""Who follows a run as it goes: `--tensorboard`, `--on-event`, and whoever hears its warnings."""
+"""For any other service, `--on-event module:function` names a function that is called at the start of each run.
+
+It gets the run's name, such as `study/fedbuff-seed0`, and returns a callback that is called with each of the run's
+[events](docs/reference/run-folder.md). It may also return a context manager that yields the callback, and is left when
+the run ends. Tuning runs are not followed, and runs made side by side on workers send their events as they end.
+"""
+
+# This module gathers all who follow a run as it goes: --tensorboard, --on-event, and whoever hears its warnings.
 
 import logging
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,14 @@
-"""What an app's tuning runs aim for, and for how long: as in the comparison, the first strategy's run decides."""
+"""On an app, `--tune` searches each strategy's own ranges, and the numbers of the app's config that you name.
+
+`--tune-key KEY` names a number in `[tool.flwr.app.config]`, which is then tried from a tenth of its value to ten times
+that. `--tune-key KEY=LOW:HIGH` gives another range. The last line of the output has the strategy to paste, and the
+`--run-config` to go with it. In an experiment file, a strategy's table takes `app_config = { learning-rate = 0.1 }`,
+with values or lists.
+
+One more run comes first, of the first strategy with the app's own settings. It gives the tuning its time and its
+target. An app has no validation data, so a search uses the app's own scores, on other seeds. If those scores come from
+your test set, the reported figures flatter every strategy a little.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""A tuning run and its score. Such a run leaves no folder, so its score is all that is kept."""
+"""A tuning run leaves no folder, only its score. A sweep or a search adds three files to `--out`.
+
+| File | Holds |
+|---|---|
+| `tuning.csv` | Each tuning run: its setting, its time to the target and final value, or when it was given up |
+| `best.toml` | The experiment with each strategy at its best setting, to run again or to deploy |
+| `study.json` | The scores so far, by a digest of each run's settings, for `--resume`. Its `format` is 1 |
+
+`study.json` also has the `defaults_edition` with which the tuning began, so that it goes on under the same defaults.
+"""
 
 import math
 from collections.abc import Collection, Mapping, Sequence

@@ -1,12 +1,27 @@
-"""`--tune`: finds a good setting of one strategy in a given number of runs.
+"""A search tries one setting after another, and stops a run once it is well behind the best so far.
 
-Each run is a race against the best so far, and is stopped once it is well behind on simulated time. However it ends,
-it has a lag: how many times as long as the best it took to get as far as it did. A first pass moves one setting at a
-time, and then Optuna's Gaussian process proposes where near the best the lag may be least. The last quarter of the
-runs repeat the leaders on fresh seeds.
+Its runs train on four fifths of the training set, and are scored on the last fifth. They never see the test set. Their
+seeds are those of `--tuning-seed`, and then others from 1000 on that are not reported.
 
-Each proposal follows from the scores before it and a seed. So a search repeats, and resumes by replaying study.json.
+1. It starts near the defaults, and moves one setting at a time. Optuna's Gaussian process then proposes settings near
+   the best so far.
+2. Each run races the best so far on simulated time. By 20%, 40% and 70% of that one's time to the target, it must have
+   got as far as that one had by 8%, 24% and 50%. It is stopped at 115% in any case. While no run has met a target, it
+   must by 25% and 50% of the time be where the best was at 4% and 20%.
+3. With N of 8 or more, up to a quarter of the runs repeat the leaders on fresh seeds. With 24 runs, that is three
+   leaders on two seeds each. The one with the best mean over all its seeds is chosen.
+
+Stopping early can lose a setting that starts slowly and ends well, and a few runs cannot cover five settings. So raise
+N where a comparison is close. A low target favours rates that are quick but unsteady, so aim near the accuracy that you
+want to end with.
+
+The same command gives the same search with any number of `--workers`, and `--resume` repeats no run that is done.
+Another release of Optuna, or a processor that rounds differently, may lead to other settings.
 """
+
+# However a run ends, it has a lag: how many times as long as the best it took to get as far as it did. The Gaussian
+# process models that. Each proposal follows from the scores before it and a seed, so a search resumes by replaying
+# study.json.
 
 import math
 import statistics

@@ -1,7 +1,19 @@
-"""Chooses the best of the settings that a file lists, on trials that hold validation data in the test set's place.
+"""A sweep chooses among a strategy's settings on validation data, and never sees the test set.
 
-The best has the least median time to the target, and among equals the best median final value. A run is given up
-once it is slower than the best median so far, which cannot change the choice.
+Its runs train on four fifths of the training set, and are scored on the last fifth. They use the seeds of
+`tuning-seed`, which by default are those of the reported runs. Other seeds keep a lucky split or fleet out of the
+choice. All settings must get the same time, so a sweep takes `max-seconds`, or its default, and refuses `rounds`.
+An [app](docs/reference/comparing-an-app.md#tuning-an-app) keeps its data to itself, and is tuned by its own scores.
+
+The best setting has the least median time to the target. Among equals, or without a target, the best median final value
+wins. Of two middle values the worse counts, and a setting that diverges loses.
+
+A run ends when the server sees it meet the target. It is given up once it is slower than the best median so far, which
+cannot change the choice. So a sweep is quickest if the likely values come first. You get a warning if the best of three
+or more numbers is the largest or the smallest, since a better one may lie beyond.
+
+On the CPU, a sweep that has taken five seconds spreads its runs over the other cores, unless it is on an app or you
+follow its [live metrics](docs/reference/report.md#live-metrics). With `--workers N`, the runs go to Ray.
 """
 
 import math

@@ -1,7 +1,14 @@
-"""What all figures share: their size, colours and axes, and how they are saved.
+"""A figure is 3.4 inches wide, which is one column of a paper. A PNG has 300 dpi, and a PDF embeds TrueType fonts.
 
-Margins are worked out from the labels, since Matplotlib's layout engines would draw every figure twice.
+The colours are Okabe and Ito's, which stay apart under colour blindness. Each strategy also has a marker, and dashes
+once the colours repeat. FedAvg is grey. Long names are shortened in the middle. In the PDF and PNG files, a letter that
+DejaVu Sans lacks, such as a Chinese one, is a box unless a font such as Noto Sans CJK is installed.
+
+So that nothing is left in your home folder, each command has Matplotlib list the fonts anew. To keep that list between
+commands, set `MPLCONFIGDIR` to a folder.
 """
+
+# Margins are worked out from the labels, since Matplotlib's layout engines would draw every figure twice.
 
 import atexit
 import io
