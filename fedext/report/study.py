@@ -1,8 +1,25 @@
-"""A study's results in one place: the table of methods by conditions, and its CSV files."""
+r"""A study with several conditions ends with a table of methods by conditions.
+
+A cell has the median and the range over the seeds. Under them are the mean and the sample's standard deviation, unless
+a run missed the target. Each condition's subfolder has [a report of its own](docs/reference/report.md), and `--out`
+itself gets these files:
+
+| File | Holds |
+|---|---|
+| `report.html` | The table, the figure, and each condition's answer with a link to its report |
+| `report-table.tex` | The table, with a `tabular` for every six conditions. It needs `\usepackage{booktabs}` |
+| `report-figures/conditions.pdf`, `.png` | The metric against time, in up to 24 panels. It is 7 inches wide |
+| `report-table.csv` | A row for each method and condition |
+| `summary.csv` | A row for each run |
+| `curves.csv` | A row for each score |
+
+The CSV files begin with a column for each option in which the conditions differ, such as `fleet`, or with `condition`
+for a name. A `report.html` of your own there stops the command before it trains. Under any of the other names, your
+file stays, and a line says so.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,9 +72,12 @@ def blocks(conditions: Sequence[Condition]) -> list[list[dict[str, Cell]]]:
     def lines(kind: str) -> list[dict[str, Cell]]:
         found = (standing for one in conditions for standing in getattr(one.ranking, kind))
         names = {one.name: one.title for one in sorted(found, key=_begun_at)}
-        return [line(title, partial(_outcome, name, cells)) for name, title in names.items()]
+        return [
+            {METHOD: Cell(title)} | {heading: own.get(name, BLANK) for heading, own in cells.items()}
+            for name, title in names.items()
+        ]
 
-    cells = {id(one.ranking): _cells(one.ranking) for one in conditions}
+    cells = {one.heading: _cells(one.ranking) for one in conditions}
     verdicts = [line("Winner", _winner), line("Lead over the second", _lead)]
     return [[line("Measure", _measure)], lines("standings"), lines("references"), verdicts]
 
@@ -89,10 +109,6 @@ def _cells(ranking: Ranking) -> dict[str, Cell]:
     return {standing.name: cell(standing) for standing in ranking.everyone}
 
 
-def _outcome(name: str, cells: Mapping[int, Mapping[str, Cell]], ranking: Ranking) -> Cell:
-    return cells[id(ranking)].get(name, BLANK)
-
-
 def _measure(ranking: Ranking) -> Cell:
     first = ranking.first
     if (target := first.label.target) is None:
@@ -120,6 +136,7 @@ def _options_in(folder: Path) -> dict[str, Any]:
 
 
 def _worded(key: str, value: object, options: int) -> str:
+    if key == NAMED:
+        return str(value)
     text = Path(str(value)).name
-    is_plain = key == NAMED or (options == 1 and isinstance(value, str))
-    return str(value) if key == NAMED else text if is_plain else f"{key.replace('_', '-')} {text}"
+    return text if options == 1 and isinstance(value, str) else f"{key.replace('_', '-')} {text}"

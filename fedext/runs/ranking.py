@@ -1,4 +1,17 @@
-"""Which runs can be compared, and in what order they stand."""
+"""Strategies are ranked by their median time to the target or, without a target, by the median of their final metric.
+
+A run that misses the target, or diverges, counts as infinitely bad, since leaving it out would flatter its strategy. So
+if half of a strategy's runs miss, its median is "missed". A comparison goes on after a run has ended in NaN, unless the
+others were to get that run's time, as with `--rounds`.
+
+Runs are ranked only if they have finished, and share their task, fleet, target and seeds. Runs of one strategy with
+different settings or tasks are named after their folders, and never averaged.
+
+Whether lower or higher is better comes from the run's target, then from its `--better`, and then from the metric's
+name. Usual names tell: lower for `loss`, `error`, `brier`, `cross_entropy` or `rmse`, and higher for `accuracy`, `f1`,
+`auc`, `r2` or `dice`. A `dice_loss` is a loss. For a name such as `score` or `accuracy_drop`, add `--better lower` or
+`--better higher`. Given to `fedext report`, that overrides what the runs say, for this report only.
+"""
 
 import math
 import re
@@ -145,9 +158,8 @@ class Ranking(NamedTuple):
         return any(len(standing.runs) > 1 for standing in self.standings)
 
 
-def make_rows(runs: Sequence[History]) -> list[Row]:
-    runs, rows = _named_apart(runs), []
-    name = _baseline_name(runs)
+def _rows(runs: Sequence[History]) -> list[Row]:
+    name, rows = _baseline_name(runs), []
     for run in runs:
         times = (b.time_to_target for b in runs if b.label.strategy == name and b.seed == run.seed and alike(b, run))
         own, other = run.time_to_target, next(times, None)
@@ -155,16 +167,18 @@ def make_rows(runs: Sequence[History]) -> list[Row]:
     return rows
 
 
-def rank(rows: Sequence[Row]) -> Ranking:
-    runs = [row.run for row in rows if not row.run.label.is_reference]
-    references = by_strategy(row.run for row in rows if runs and row.run.label.is_reference)
-    runs = runs or [row.run for row in rows]
+def rank(runs: Sequence[History]) -> Ranking:
+    """References are ranked only if there is nothing else."""
+    everyone = _named_apart(runs)
+    runs = [run for run in everyone if not run.label.is_reference]
+    references = by_strategy(run for run in everyone if runs and run.label.is_reference)
+    runs = runs or everyone
     standings, is_one_task = by_strategy(runs), all(alike(*pair) for pair in combinations(runs, 2))
     if (obstacle := _obstacle(standings, is_one_task)) is None:
         standings.sort(key=lambda one: (one.badness, -one.reached, one.final_badness, one.name))
     baseline = next((standing for standing in standings if standing.name == _baseline_name(runs)), None)
     baseline = baseline if is_one_task and _share_seeds(standings) else None
-    return Ranking(standings, baseline, obstacle, is_one_task, references, rows)
+    return Ranking(standings, baseline, obstacle, is_one_task, references, _rows(everyone))
 
 
 def alike(one: History, other: History) -> bool:

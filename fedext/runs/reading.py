@@ -123,9 +123,7 @@ class Reader:
         if event.get("reason") in ("timeout", "deadline") or (sent := self._dispatches.pop(node, None)) is None:
             return  # the node is still at it
         if watts := history.watts.get(str(node)):
-            seconds = event["time"] - sent["time"]
-            computing = min(_if_positive(event.get("compute_seconds")) or seconds, seconds)
-            history.joules += watts[0] * computing + watts[1] * (seconds - computing)
+            history.joules += joules_of(event["time"] - sent["time"], event.get("compute_seconds"), *watts)
         if event["kind"] == "arrival" or "steps" in event:
             compute, steps, examples = (_if_positive(event.get(k)) for k in ("compute_seconds", "steps", "examples"))
             seconds = event["time"] - sent["time"] - event.get("queued", 0)
@@ -162,14 +160,22 @@ class Reader:
         spans[position] = spans[position]._replace(**changes)
 
 
+def joules_of(seconds: float, compute_seconds: object, watts: float, link_watts: float) -> float:
+    """A task takes `watts` while it computes, and `link_watts` for the rest of its time.
+
+    Without `link_watts`, or where a task reports no `compute-seconds`, all of it counts at `watts`. A task counts when
+    it ends, whether or not its update is used. Idle devices, evaluation and the server are not counted.
+    """
+    computing = min(_if_positive(compute_seconds) or seconds, seconds)
+    return watts * computing + link_watts * (seconds - computing)
+
+
 def _worst_tenth(by_node: Mapping[str, Mapping[str, Any]], label: Label) -> dict[str, float]:
     """A node counts with its own model, where it has one. Only what the run was asked for is worked out."""
     means = {}
     for wanted in (name for name in {label.metric or "", *label.also} if name.startswith(WORST)):
-        name, is_lower = (
-            wanted.removeprefix(WORST),
-            lower_is_better(wanted, label.better if wanted == label.metric else None),
-        )
+        name = wanted.removeprefix(WORST)
+        is_lower = lower_is_better(wanted, label.better if wanted == label.metric else None)
         values = [own.get(PERSONAL + name, own[name]) for own in by_node.values() if name in own]
         if len(values) > 1 and is_lower is not None:
             worst = sorted(filter(lambda one: one is not None, values), reverse=is_lower)[: math.ceil(len(values) / 10)]
