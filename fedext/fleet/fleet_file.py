@@ -13,8 +13,10 @@ import numpy as np
 
 from fedext.core import checks
 from fedext.core.errors import SettingError
-from fedext.fleet import traces
+from fedext.fleet.columns import amounts, log
 from fedext.fleet.device import Availability, Device, Variation, churn
+from fedext.fleet.links import FEDSCALE_NAMES, links_in
+from fedext.fleet.matching import draw, naming_columns
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
 
@@ -29,7 +31,7 @@ class FleetFile:
     """Any form of the table. A population's rows are anonymous, and become devices only when they are drawn."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
-        self._table = table = Table(path, _FORMS, traces.FEDSCALE_NAMES)
+        self._table = table = Table(path, _FORMS, FEDSCALE_NAMES)
         self.outages: dict[Availability, tuple[float, float, int, int]] = {}  # each with its arguments under seed 0
         self._form = next(filter(table.matches, _FORMS), "")
         self.is_population = self._form == _PER_SAMPLE
@@ -42,10 +44,10 @@ class FleetFile:
             raise SettingError(f"{table.path} has no column named {_PER_STEP}, {_PER_TASK} or {_PER_SAMPLE}. {hint}")
         table.refuse_totals()
         rows = self._rows(limit, is_drawn=size is not None)
-        chosen = range(len(rows)) if size is None else traces.draw(len(rows), size, seed, "fleet")
+        chosen = range(len(rows)) if size is None else draw(len(rows), size, seed, "fleet")
         if self.is_population:
-            seconds = TRAINING_OVER_INFERENCE * traces.amounts(table, table.require(_PER_SAMPLE)) / 1000
-            link_of = traces.links_in(table, [_PER_SAMPLE], exact=[_COUNT])
+            seconds = TRAINING_OVER_INFERENCE * amounts(table, table.require(_PER_SAMPLE)) / 1000
+            link_of = links_in(table, [_PER_SAMPLE], exact=[_COUNT])
             device = cache(lambda row: Device(float(seconds[row]), batch_size=1, **link_of(row)))
             return [device(rows[index]) for index in chosen], []
         device_of, names = self._devices(seed), self._names()
@@ -57,7 +59,7 @@ class FleetFile:
     def _rows(self, limit: int, is_drawn: bool) -> Sequence[int]:
         """Return the row of each device: one with a count stands for so many copies of itself."""
         table, column = self._table, self._table.find(_COUNT)
-        counts = np.ones(len(table)) if column is None else traces.amounts(table, column, allow_zero=True)
+        counts = np.ones(len(table)) if column is None else amounts(table, column, allow_zero=True)
         if (broken := counts % 1 != 0).any():
             raise table.error(row := int(broken.argmax()), f"count must be a whole number, not {counts[row]:g}.")
         if counts.sum() > limit and not (is_drawn and column is None):
@@ -71,18 +73,18 @@ class FleetFile:
 
     def _names(self) -> list[str]:
         """Under a header that is not a usual one, texts are names if they all differ."""
-        for column, is_usual in traces.naming_columns(self._table).items():
+        for column, is_usual in naming_columns(self._table).items():
             names = self._table.cells(column)
             if (is_usual and any(names)) or len(set(names) - {""}) == len(names):
                 if pair := lookalikes(names):
-                    traces.log.warning("%s has both %r and %r, which count as different.", self._table.path, *pair)
+                    log.warning("%s has both %r and %r, which count as different.", self._table.path, *pair)
                 return names
         return []
 
     def _devices(self, seed: int) -> Callable[[int, int], Device]:
         """Check every row, and return what makes a device of a row and an index. Each has outages of its own."""
         table = self._table
-        link_of = traces.links_in(table, [self._form, *_OPTIONAL], needs_both=False, exact=[_COUNT, *_LATER])
+        link_of = links_in(table, [self._form, *_OPTIONAL], needs_both=False, exact=[_COUNT, *_LATER])
         found = {name: at for name in (self._form, *_OPTIONAL, *_LATER) if (at := table.find(name)) is not None}
         lines = zip(*(table.numbers(column).tolist() for column in found.values()), strict=True)
         given, devices = [dict(zip(found, values, strict=True)) for values in lines], []
