@@ -21,7 +21,7 @@ from fedext.runs.history import SUPERSEDED
 from fedext.store.files import read_json
 from fedext.store.folder import FORMAT_VERSION, RUN_FILE
 from fedext.tasks import references
-from fedext.tasks.data import REGRESSION
+from fedext.tasks.encoding import classes_of
 from fedext.tasks.loaders import images, synthetic, text
 from fedext.tasks.loaders.published import IMAGE_SETS
 from fedext.tasks.models import MODELS
@@ -182,7 +182,7 @@ def _worked_out(folder: Path, dataset: str, model: str) -> dict[str, Any]:
         raise SettingError(f"{folder} is from a release that did not keep the shape of {dataset}'s inputs. {RESUME}")
     stored["encoding"] = encoding = _encoding_of_study(folder)
     if is_table(dataset):
-        classes = len(encoding["label"].get("classes", ())) or REGRESSION
+        classes = classes_of(encoding["label"])
         return stored | {"input_shape": [sum(map(width_of, encoding["columns"]))], "classes": classes}
     if dataset == "text":
         tokens = {"training": {"takes_tokens": True}, "classes": len(encoding["characters"])}

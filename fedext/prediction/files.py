@@ -12,6 +12,7 @@ from flwr.app import ArrayRecord
 from fedext.core.errors import SettingError
 from fedext.prediction.blueprint import RESUME, Blueprint
 from fedext.prediction.examples import BATCH, Examples
+from fedext.tasks.encoding import is_same_shape, means_and_sds
 from fedext.tasks.loaders import images, leaf, speech
 from fedext.tasks.loaders.folders import files_under
 from fedext.wire.flower import log
@@ -46,11 +47,9 @@ def names_of(paths: Sequence[Path], source: Path) -> list[str]:
 
 
 def scaled(inputs: torch.Tensor, blueprint: Blueprint) -> torch.Tensor:
-    """There is a mean for each band of a sound, and otherwise for each channel or column."""
     if "means" not in blueprint.encoding:
         return inputs
-    behind = 1 if blueprint.dataset in speech.FEATURES else inputs.ndim - 2
-    means, sds = (torch.tensor(blueprint.encoding[key]).view(-1, *[1] * behind) for key in ("means", "sds"))
+    means, sds = means_and_sds(blueprint.encoding, inputs)
     return inputs.sub_(means).div_(sds)
 
 
@@ -84,7 +83,7 @@ def read_array(path: Path, blueprint: Blueprint) -> Examples:
         raise SettingError(
             f"{path} is damaged, or has no array x of numbers. Write it with savez(path, x=x)."
         ) from None
-    if not x.ndim or not x.size or [size for size in x.shape[1:] if size > 1] != [size for size in shape if size > 1]:
+    if not x.ndim or not x.size or not is_same_shape(x.shape[1:], shape):
         raise SettingError(f"{path} has the shape {list(x.shape)}, and the model takes any number of {list(shape)}.")
     if x.dtype.kind not in ("iu" if takes_tokens else "f") or not np.isfinite(x).all():
         wanted = "integer tokens" if takes_tokens else "finite floats, scaled as the model takes them"

@@ -116,6 +116,11 @@ def group_by(numbers: Indices, groups: int = 0) -> list[Indices]:
     return np.split(np.argsort(numbers, kind="stable"), np.cumsum(np.bincount(numbers, minlength=groups))[:-1])
 
 
+def is_pair(example: object) -> bool:
+    """Say whether it is (tensor, target)."""
+    return isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], Tensor)
+
+
 def targets_of(dataset: Any) -> NDArray[Any]:
     if type(dataset) is Subset:
         return np.take(targets_of(dataset.dataset), np.asarray(dataset.indices, dtype=int), axis=0)

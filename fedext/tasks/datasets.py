@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset, TensorDataset
 
 from fedext.core.errors import SettingError, cause_in
-from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, targets_of
+from fedext.tasks.data import MAX_CLASSES, REGRESSION, Data, is_pair, targets_of
 from fedext.tasks.loaders.huggingface import from_hugging_face
 from fedext.tasks.loaders.images import images
 from fedext.tasks.loaders.leaf import leaf
@@ -83,8 +82,7 @@ def _from_function(reference: str, folder: Path | None) -> Data:
 def _refuse_other_than_pairs(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset) or not len(dataset):
         raise TypeError("a data set must have an index and at least one example")
-    example = dataset[0]
-    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
+    if not is_pair(dataset[0]):
         raise TypeError("each example must be a pair (tensor, target), as in a TensorDataset(x, y)")
 
 

@@ -12,7 +12,8 @@ from fedext.core.errors import SettingError
 from fedext.tables import Table
 from fedext.tables.names import lookalikes
 from fedext.tasks import table_columns as columns
-from fedext.tasks.data import HELD_OUT, REGRESSION, Data, Indices, hold_out_each, zeros
+from fedext.tasks.data import HELD_OUT, Data, Indices, hold_out_each, zeros
+from fedext.tasks.encoding import classes_of
 from fedext.tasks.table_columns import Description
 from fedext.wire.flower import log
 
@@ -63,7 +64,7 @@ def read_table_data(
         "clients": clients,
     }
     examples = _encode(table, inputs, target, encoding, (train, test))
-    classes = len(encoding["label"].get("classes", ())) or REGRESSION
+    classes = classes_of(encoding["label"])
     train_owners, test_owners = (None, None) if owners is None else (owners[train], owners[test])
     return Data(*examples, classes, train_owners, test_owners, encoding)
 

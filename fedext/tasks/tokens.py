@@ -13,7 +13,8 @@ from torch.utils.data import TensorDataset, default_collate
 
 from fedext.core.errors import SettingError
 from fedext.tasks import hub
-from fedext.tasks.data import REGRESSION, Data, Indices, refuse_too_large
+from fedext.tasks.data import Data, Indices, refuse_too_large
+from fedext.tasks.encoding import classes_of
 from fedext.wire.flower import log
 
 _USUAL_TOKENS = 128
@@ -103,7 +104,7 @@ class Tokenizer:
         if sources[0] is not None and "clients" in encoding:
             encoding["clients"] = [encoding["clients"][owner] for owner in np.unique(sources[0])]
         if labels is not None:
-            classes = len(encoding["label"].get("classes", ())) or REGRESSION
+            classes = classes_of(encoding["label"])
             return Data(sets[0], sets[1], classes, sources[0], sources[1], encoding)
         tokens, words = int((sets[1].tensors[1] != _IGNORED).sum()), sum(len(text.split()) for text in texts[1])
         if not (len(sets[0]) and tokens):

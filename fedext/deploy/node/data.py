@@ -1,7 +1,7 @@
 """The data that a device trains on, as its node config names it."""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,7 +17,8 @@ from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
 from fedext.tasks import datasets
-from fedext.tasks.data import REGRESSION, refuse_too_large
+from fedext.tasks.data import REGRESSION, is_pair, refuse_too_large
+from fedext.tasks.encoding import is_same_shape, means_and_sds, numbered
 from fedext.tasks.loaders.leaf import leaf
 from fedext.tasks.references import resolve, search_in
 from fedext.tasks.table import read_device_table
@@ -104,26 +105,13 @@ def _recoded(
     if ("characters" in own) != ("characters" in wanted):
         raise SettingError(f"Only one of {source} and the server's data is text. Give this device the same kind.")
     if "characters" in wanted:
-        tokens = _positions(own["characters"], wanted["characters"], "character", source)
+        tokens = numbered(own["characters"], wanted["characters"], "character", source)
         return TensorDataset(tokens[inputs], tokens[targets])
     if len(own["means"]) != len(wanted["means"]):
         raise SettingError(f"{source} has {len(own['means'])} channels, and the server's data {len(wanted['means'])}.")
-    # There is a mean for each channel or feature, or else for each band or coefficient of speech.
-    shape = (-1, *[1] * (inputs.ndim - 2)) if len(own["means"]) == inputs.shape[1] else (-1, 1)
-    mean, sd, new_mean, new_sd = (
-        torch.tensor(encoding[key]).view(shape) for encoding in (own, wanted) for key in ("means", "sds")
-    )
-    classes = _positions(own["classes"], wanted["classes"], "class", source)
+    (mean, sd), (new_mean, new_sd) = means_and_sds(own, inputs), means_and_sds(wanted, inputs)
+    classes = numbered(own["classes"], wanted["classes"], "class", source)
     return TensorDataset((inputs * sd + mean - new_mean) / new_sd, classes[targets])
-
-
-def _positions(names: Sequence[str], among: Sequence[str], kind: str, source: object) -> torch.Tensor:
-    position = {name: index for index, name in enumerate(among)}
-    for name in (name for name in names if name not in position):
-        raise SettingError(
-            f"{source} has the {kind} {name!r}, which the server's data lacks. Remove it, or add it there."
-        )
-    return torch.tensor([position[name] for name in names])
 
 
 def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
@@ -151,8 +139,7 @@ def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
             raise SettingError(
                 f"{path}: x{suffix} must be finite floats, scaled as the server's data, and y{suffix} integers."
             )
-        fits = [size for size in x.shape[1:] if size > 1] == [size for size in brief.input_shape if size > 1]
-        inputs = x.reshape(len(x), *brief.input_shape) if fits else x
+        inputs = x.reshape(len(x), *brief.input_shape) if is_same_shape(x.shape[1:], brief.input_shape) else x
         sets.append(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(y.astype(np.int64))))
     return sets[0], sets[1] if len(sets) > 1 else []
 
@@ -170,8 +157,7 @@ def _call(reference: str) -> TrainAndTest:
 
 
 def _refuse_misfit(dataset: Any, brief: Brief, source: str) -> None:
-    example = dataset[0]
-    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
+    if not is_pair(example := dataset[0]):
         raise SettingError(f"Each example of {source} must be a pair (tensor, label), as in a TensorDataset(x, y).")
     inputs, label = example
     if list(inputs.shape) != brief.input_shape:

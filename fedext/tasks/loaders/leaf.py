@@ -15,6 +15,7 @@ from torch import Tensor
 from fedext.core.errors import SettingError, cause_in
 from fedext.tables.names import lookalikes
 from fedext.tasks.data import HELD_OUT, MAX_CLASSES, Data, Indices, hold_out_each, refuse_too_large, standardised
+from fedext.tasks.encoding import numbered
 from fedext.tasks.loaders.folders import existing, files_under, read_text, subfolders
 from fedext.tasks.loaders.text import from_windows
 from fedext.tasks.tokens import Tokenizer
@@ -150,14 +151,11 @@ def _labels(parts: list[list[_Example]], classes: Sequence[Any], source: object)
     found = sorted({name for own in names for name in own})
     if pair := lookalikes(map(str, found)):
         log.warning("%s has both %r and %r as y, which count as different.", source, *pair)
-    number_of = {name: number for number, name in enumerate(classes or found)}
-    for name in (name for name in found if name not in number_of):
-        raise SettingError(
-            f"{source} has the class {name!r}, which the server's data lacks. Remove it, or add it there."
-        )
-    if not 2 <= len(number_of) <= MAX_CLASSES:
-        raise SettingError(f"{source} has {len(number_of)} different y. It takes 2 to {MAX_CLASSES:,} classes.")
-    return [torch.tensor([number_of[name] for name in own]) for own in names], list(number_of)
+    known = list(classes or found)
+    labels = [numbered(own, known, "class", source) for own in names]
+    if not 2 <= len(known) <= MAX_CLASSES:
+        raise SettingError(f"{source} has {len(known)} different y. It takes 2 to {MAX_CLASSES:,} classes.")
+    return labels, known
 
 
 def _windows(part: list[_Example], length: int, source: object) -> Any:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import HELD_OUT, Data, Indices, refuse_too_large
+from fedext.tasks.data import HELD_OUT, Data, Indices, hold_out_each, refuse_too_large
 from fedext.tasks.loaders.folders import existing, files_under, read_text
 from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
@@ -56,9 +56,9 @@ def from_windows(parts: list[NDArray[np.uint32]], owners: list[Indices], source:
 
 def _last_fifths(by_owner: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[Indices]]:
     """Return what is kept and what is held out, and the owners of both."""
-    parts = list(zip(*(np.split(own, [len(own) - len(own) // HELD_OUT]) for own in by_owner), strict=True))
-    owners: list[Indices] = [np.repeat(np.arange(len(part)), [*map(len, part)]) for part in parts]
-    return [np.concatenate(part) for part in parts], owners
+    examples, owners = np.concatenate(by_owner), np.repeat(np.arange(len(by_owner)), [*map(len, by_owner)])
+    parts = hold_out_each(len(examples), owners, in_order=True)
+    return [examples[rows] for rows in parts], [owners[rows] for rows in parts]
 
 
 def _windows(path: Path) -> NDArray[np.uint32]:
