@@ -193,12 +193,13 @@ def test_a_devices_images_are_scaled_and_numbered_as_the_servers(tmp_path):
         load_node_data(task, {"data": str(tmp_path / "device")})
 
 
-def test_a_devices_text_gets_the_servers_tokens(tmp_path):
+@pytest.mark.parametrize("data", ["device", "device/play.txt"])
+def test_a_devices_text_gets_the_servers_tokens(data, tmp_path):
     for folder, text in (("server", "abcd"), ("device", "db")):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "play.txt").write_text(text * 300)
     task = task_for(dataset="text", data_dir=tmp_path / "server", partition="iid")
-    inputs, targets = load_node_data(task, {"data": str(tmp_path / "device")})[0][0]
+    inputs, targets = load_node_data(task, {"data": str(tmp_path / data)})[0][0]
     assert (inputs[:3].tolist(), targets[:3].tolist()) == ([3, 1, 3], [1, 3, 1])
 
 

@@ -28,6 +28,8 @@ from fedext.wire.flower import log
 
 TrainAndTest: TypeAlias = tuple[Any, Any]
 
+_SINGLE_FILES = {"leaf": ".json", "text": ".txt"}  # where one file may stand for the folder
+
 
 def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest:
     if not isinstance(source := node_config.get("data"), str):
@@ -38,7 +40,7 @@ def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
         return _own_partition(brief, node_config)
     if (path := Path(source).expanduser()).exists() and path.suffix != ".npz" and "text" in brief.encoding:
         loaded = _read_texts(path, brief)
-    elif path.is_dir() or (path.is_file() and path.suffix.lower() == ".json" and brief.dataset == "leaf"):
+    elif path.is_dir() or (path.is_file() and path.suffix.lower() == _SINGLE_FILES.get(brief.dataset)):
         loaded = _read_folder(path, brief)
     elif path.is_file() and is_table(source):
         loaded = read_device_table(path, brief.encoding)
