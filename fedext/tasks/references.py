@@ -62,7 +62,9 @@ def import_extra(module: str, needed_by: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:
-        raise SettingError(f"{needed_by} needs {error.name}: run pip install 'fedext[huggingface]'.") from error
+        raise SettingError(
+            f"{needed_by} needs {error.name}: run pip install '.[huggingface]' in a copy of fedext's repository."
+        ) from error
 
 
 def import_torchvision(needed_by: str) -> ModuleType:

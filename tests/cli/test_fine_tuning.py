@@ -213,8 +213,8 @@ def test_a_bad_combination_is_refused_in_one_line(options, words, capsys):
 @pytest.mark.parametrize(
     ("lacking", "words"),
     [
-        ("peft", "pip install 'fedext[huggingface]'"),
-        ("transformers", "pip install 'fedext[huggingface]'"),
+        ("peft", "pip install '.[huggingface]'"),
+        ("transformers", "pip install '.[huggingface]'"),
         ("tokenizer", "has no tokenizer"),
         ("safetensors", "as safetensors"),
         ("head", "Choose a language model, or add a --label"),

@@ -95,5 +95,5 @@ def test_a_folder_without_data_and_a_missing_extra_get_one_line(tmp_path, monkey
     with pytest.raises(SettingError, match=r"^[^\n]* could not be loaded[^\n]*$"):
         load(f"hf:{tmp_path}", None)
     monkeypatch.setitem(sys.modules, "datasets", None)
-    with pytest.raises(SettingError, match=r"pip install 'fedext\[huggingface\]'"):
+    with pytest.raises(SettingError, match=r"pip install '\.\[huggingface\]'"):
         load(f"hf:{tmp_path}", None)

@@ -9,7 +9,7 @@ import pytest
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "transformer" / "finetune.py"
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs fedext[huggingface]")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")]
 
 
 def finetune(*options):
