@@ -18,7 +18,7 @@ from fedext.tables.names import Names
 # Phones: inference time per example from AI Benchmark and bandwidth from MobiPerf, as FedScale publishes them.
 _FASTEST_MS, _SLOWEST_MS = 15.0, 199.0
 _MEDIAN_KBPS, _LOWEST_KBPS, _HIGHEST_KBPS = math.exp(8.78), 1_000, 200_000
-_PHONE_MBPS = _MEDIAN_KBPS * 1024 / 1e6  # in this order, since it rounds and stored runs must still match
+_PHONE_MBPS = _MEDIAN_KBPS * 1024 / 1e6  # another order rounds otherwise, and stored runs must still match
 _PHONE_LINK = Variation(1.16, low=_LOWEST_KBPS / _MEDIAN_KBPS, high=_HIGHEST_KBPS / _MEDIAN_KBPS, log=True)
 _PHONE_DISTURBANCE = Variation(0.3, low=1.0, high=1.3)
 _PHONE = Device(1, _PHONE_MBPS, _PHONE_MBPS, batch_size=1, disturbance=_PHONE_DISTURBANCE, link_variation=_PHONE_LINK)
