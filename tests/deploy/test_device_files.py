@@ -14,7 +14,7 @@ X, Y = np.random.default_rng(0).normal(size=(20, 4)), np.arange(20) % 2
 
 
 def load(path):
-    return load_node_data(SimpleNamespace(input_shape=[4], classes=2), {"data": str(path)})
+    return load_node_data(SimpleNamespace(dataset="digits", input_shape=[4], classes=2), {"data": str(path)})
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
