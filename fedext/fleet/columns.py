@@ -1,4 +1,8 @@
-"""Checks of the columns that the files of fleets, links and traces share."""
+"""All these files may be [saved in any usual way](docs/reference/tables.md#ways-of-saving).
+
+A missing value is refused with its line, and so is a column whose name looks like a slip for a known one. Any other
+column is ignored, with a warning if it holds numbers or is named like a setting, such as `latency`.
+"""
 
 import logging
 import re

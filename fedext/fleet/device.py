@@ -15,10 +15,23 @@ _CHURN_WINDOWS = 16
 
 @dataclass(frozen=True)
 class Availability:
-    """Windows [start, end) in seconds, which repeat if there is a `period`.
+    """When a device is online.
 
-    `Availability([(50, math.inf)])` joins at 50 s. `Availability([(0, 40)], period=60)` is away for the last 20 s
-    of every minute. Windows that touch or overlap are one window, across the period's end too.
+    Parameters
+    ----------
+    windows
+        Pairs (start, end) in seconds. The device is online from each start until just before its end, which may be
+        `math.inf`. Windows that touch or overlap are one window, across the period's end too.
+    period
+        The seconds after which the windows repeat. With None, the device is gone after its last window.
+
+    Examples
+    --------
+    This device is away for the last 20 s of every minute. `Availability([(50, math.inf)])` would join at 50 s.
+
+    >>> from fedext.fleet import Availability
+    >>> Availability([(0, 40)], period=60).next_absence(70)
+    (100.0, 120.0)
     """
 
     windows: Sequence[tuple[float, float]]
@@ -79,7 +92,24 @@ def churn(online_seconds: float, offline_seconds: float, seed: int, index: int) 
 
 @dataclass(frozen=True)
 class Variation:
-    """A factor drawn for each task, clipped to [low, high]: N(1, sd), or with `log`, exp(N(0, sd))."""
+    """A random factor on a time or a speed, which is drawn for each task.
+
+    Parameters
+    ----------
+    sd
+        The standard deviation. The factor is N(1, sd).
+    low, high
+        The factor is clipped to these.
+    log
+        Make the factor exp(N(0, sd)) instead.
+
+    Examples
+    --------
+    >>> from fedext.fleet import Device, Variation
+    >>> device = Device(0.5, disturbance=Variation(sd=0.2, low=1.0, high=1.5))  # a step takes 0.5 to 0.75 s
+    >>> 1.0 <= device.disturbance.draw(0) <= 1.5
+    True
+    """
 
     sd: float
     low: float = 0.1
@@ -100,7 +130,22 @@ class Variation:
 
 @dataclass(frozen=True)
 class Slowdown:
-    """Tasks that start in [start, end) compute `factor` times as long. Overlapping slow-downs multiply."""
+    """A span of time in which a device computes more slowly. Slow-downs that overlap multiply.
+
+    Parameters
+    ----------
+    factor
+        How many times as long the computing takes.
+    start, end
+        It applies to the whole of each task that starts at `start` seconds or later, and before `end`.
+
+    Examples
+    --------
+    >>> from fedext.fleet import Device, Slowdown
+    >>> device = Device(0.5, slowdowns=[Slowdown(4, start=100, end=500)])
+    >>> [device.conditions(seed=0, index=0, task=0, start=time).seconds_per_step for time in (99, 100, 500)]
+    [0.5, 2.0, 0.5]
+    """
 
     factor: float
     start: float = 0.0
@@ -140,7 +185,12 @@ class Conditions:
 
 @dataclass(frozen=True, slots=True)
 class Device:
-    """A simulated device.
+    """A simulated device: how fast it computes and transfers, and when it is online.
+
+    A task is a download, some computing and an upload. Before any random factor or slow-down, these take
+
+        transfer  = latency + 8 * bytes / (mbps * 10^6)
+        computing = seconds_per_task + steps * seconds_per_step * the task's batch size / batch_size
 
     Parameters
     ----------
@@ -153,13 +203,15 @@ class Device:
     latency
         Seconds added to each transfer.
     disturbance, link_variation, latency_variation
-        Factors on the compute time, on both link speeds and on the latency, drawn for each task.
+        Factors on the compute time, on both link speeds and on the latency, each a `Variation`. A strategy's probe of
+        the device and the task after it share their draws.
     slowdowns
-        Scripted changes of speed.
+        Changes of speed at set times, each a `Slowdown`.
     availability
         When the device is online. The default is always. Going offline fails its task.
     dropout
-        The chance that a task is lost, at a uniformly drawn moment of its download and computing.
+        The chance that a task is lost, at a uniformly drawn moment of its download and computing. The device stays
+        online.
     seconds_per_task
         Computing time that each task takes, however many steps it has. With it, `seconds_per_step` may be 0.
     startup_seconds
@@ -168,7 +220,17 @@ class Device:
         What `fedext.clients.count_gflop` gives for the step that `seconds_per_step` is for. It changes no time by
         itself, and lets `Fleet.with_step_cost` work out that of another model.
     watts, link_watts
-        Its power during a task, and in the place of that while it transfers. They change no time and no model.
+        Its power during a task, and in the place of that while it transfers. They give a run's
+        [energy](docs/reference/metrics.md), and change no time and no model.
+
+    Examples
+    --------
+    A megabyte is 8 megabits, and a batch of 64 takes twice as long as one of 32.
+
+    >>> from fedext.fleet import Device
+    >>> usual = Device(0.5, down_mbps=8, up_mbps=2, batch_size=32).usual_conditions()
+    >>> usual.download_seconds(10**6), usual.compute_seconds(steps=10, batch_size=64), usual.upload_seconds(10**6)
+    (1.0, 10.0, 4.0)
     """
 
     seconds_per_step: float | Sequence[float]

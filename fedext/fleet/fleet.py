@@ -1,4 +1,4 @@
-"""The devices of a simulation. docs/fleets.md gives the sources of the presets' figures."""
+"""The devices of a simulation, and the presets."""
 
 import dataclasses
 import math
@@ -35,7 +35,25 @@ _SPREADS = ("exponential", "normal", "equal")
 
 
 class Fleet:
-    """An immutable list of devices. In `simulate`, device i is node i and holds partition i."""
+    """An immutable list of simulated devices. In `simulate`, device i is node i and holds partition i.
+
+    Make one from a list of `Device`s, from a preset such as `Fleet.phones`, or from a file. Its methods each return a
+    new fleet. A preset or a file makes at most 10 million devices.
+
+    Parameters
+    ----------
+    devices
+        At least one `Device`.
+    name
+        What messages and a run's folder call the fleet.
+
+    Examples
+    --------
+    >>> from fedext.fleet import Device, Fleet
+    >>> fleet = Fleet([Device(0.1), Device(0.5, down_mbps=8, up_mbps=2)])
+    >>> len(fleet), fleet[1].up_mbps
+    (2, 2.0)
+    """
 
     def __init__(self, devices: Iterable[Device], name: str = "custom") -> None:
         self.devices = tuple(devices)
@@ -62,7 +80,16 @@ class Fleet:
 
     @classmethod
     def scripted(cls, seconds_per_step: Iterable[float | Sequence[float]]) -> "Fleet":
-        """Make a device of each entry: one number, or one for each task, the last repeating."""
+        """Make devices that have only a speed, in seconds for each step, and whose transfers take no time.
+
+        An entry is one number, or a list with a number for each task, of which the last repeats.
+
+        Examples
+        --------
+        >>> from fedext import Fleet
+        >>> [device.seconds_per_step for device in Fleet.scripted([0.1, [0.2, 0.05]])]
+        [0.1, (0.2, 0.05)]
+        """
         if not isinstance(seconds_per_step, Iterable):
             raise SettingError(
                 f"Fleet.scripted takes a list with an entry for each device, such as [{seconds_per_step}]."
@@ -71,9 +98,24 @@ class Fleet:
 
     @classmethod
     def from_csv(cls, path: str | PathLike[str], size: int | None = None, seed: int = 0) -> "Fleet":
-        """Make the devices of a file's rows, or `size` drawn ones. docs/fleets.md gives the columns.
+        """Read a [file of devices](docs/reference/fleets.md#a-file-of-devices), or the speeds of a population.
 
-        The seed draws the devices, and the spells of `online_seconds` and `offline_seconds`.
+        Parameters
+        ----------
+        path
+            The CSV file.
+        size
+            The number of devices to draw from the file. With None, all are taken, in its order.
+        seed
+            Draws the devices, and the spells of the columns `online_seconds` and `offline_seconds`.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from fedext import Fleet
+        >>> _ = Path("devices.csv").write_text("name,seconds_per_step,count\\njetson,0.05,1\\npi,0.6,2")
+        >>> [device.seconds_per_step for device in Fleet.from_csv("devices.csv")]
+        [0.05, 0.6, 0.6]
         """
         devices, names = (file := FleetFile(path)).read(None if size is None else _checked(size), seed, MAX_DEVICES)
         fleet = cls(devices, str(path))
@@ -82,24 +124,77 @@ class Fleet:
 
     @classmethod
     def equal(cls, size: int) -> "Fleet":
-        """Identical devices: 0.1 s for a batch of 32, and no transfer time."""
+        """Make identical devices, which take 0.1 s for a batch of 32 and no time for transfers.
+
+        Examples
+        --------
+        >>> from fedext import Fleet
+        >>> [device.seconds_per_step for device in Fleet.equal(2)]
+        [0.1, 0.1]
+        """
         return cls([Device(0.1, batch_size=32)] * _checked(size), "equal")._of_usual_model()
 
     @classmethod
     def phones(cls, size: int, seed: int = 0) -> "Fleet":
-        """TimelyFL's phones: speeds up to 13.3 times apart, and a bandwidth drawn anew for each task."""
+        """Make phones whose speeds lie up to 13.3 times apart, and whose bandwidth is drawn anew for each task.
+
+            seconds for a step = 3 * batch size * m / 1000 * d
+
+            m           log-uniform from 15 to 199, drawn for each device by the seed
+            d           N(1, 0.3) clipped to [1, 1.3], drawn for each task
+            ln(kbit/s)  N(8.78, 1.16), clipped to 1,000 to 200,000 kbit/s of 1,024 bits
+
+        Examples
+        --------
+        Their `seconds_per_step` is for a batch of one.
+
+        >>> from fedext import Fleet
+        >>> all(0.045 <= phone.seconds_per_step <= 0.597 for phone in Fleet.phones(100))
+        True
+
+        Notes
+        -----
+        This follows the appendix of TimelyFL (Zhang et al., arXiv 2304.06947), which gives the range of speeds,
+        bandwidths 200 times apart, and the disturbance d, whose 0.3 we read as a standard deviation. The distributions
+        of m and of the bandwidth are our fit to a 100-device extract of FedScale's trace, which draws on AI Benchmark
+        and MobiPerf. There m is milliseconds of inference for each example, and is tripled for training.
+        """
         return cls((_phone(seed, index) for index in range(_checked(size))), "phones")._of_usual_model()
 
     @classmethod
     def silos(
         cls, size: int, seed: int = 0, spread: Literal["exponential", "normal", "equal"] = "exponential"
     ) -> "Fleet":
-        """FedCompass's silos: steady speeds around 0.15 s for a batch of 64, and no transfer time."""
+        """Make the steady machines of a few institutions, whose transfers take no time.
+
+            seconds for a step = 0.15 * batch size / 64 * max(f, 0.1) * d
+
+        f is drawn for each device by `seed`. It is Exp(1) by default, N(1, 0.3) with `spread="normal"`, and 1 with
+        `spread="equal"`. d is N(1, 0.05), drawn for each task.
+
+        Examples
+        --------
+        >>> from fedext import Fleet
+        >>> [silo.seconds_per_step for silo in Fleet.silos(2, spread="equal")]
+        [0.15, 0.15]
+
+        Notes
+        -----
+        This follows the experiment scripts of FedCompass (Li et al., arXiv 2309.14675). The floor of 0.1, and tying
+        0.15 s to a batch of 64, are our choices.
+        """
         checks.one_of("spread", spread, _SPREADS)
         return cls((_silo(seed, index, spread) for index in range(_checked(size))), "silos")._of_usual_model()
 
     def replace(self, only: int | Iterable[int] | None = None, **changes: Any) -> "Fleet":
-        """Return a fleet in which all devices, or those in `only`, have these `Device` arguments changed."""
+        """Return a fleet in which all devices, or those whose index is in `only`, have these `Device` arguments.
+
+        Examples
+        --------
+        >>> from fedext import Fleet
+        >>> [device.dropout for device in Fleet.equal(3).replace([1], dropout=0.05)]
+        [0.0, 0.05, 0.0]
+        """
         devices = list(self.devices)
         for index in range(len(self)) if only is None else only if isinstance(only, Iterable) else [only]:
             if checks.whole("A device's index", index, at_least=0) >= len(self):
@@ -108,28 +203,91 @@ class Fleet:
         return self._with(devices, f"changed {' and '.join(changes)}")
 
     def with_churn(self, online_seconds: float, offline_seconds: float, seed: int = 0) -> "Fleet":
-        """Return a fleet whose devices come and go, in spells of exponential length with these means."""
+        """Return a fleet whose devices come and go, in spells of exponential length with these means.
+
+        The seed draws 16 spells online and 16 offline for each device, which then repeat.
+
+        Examples
+        --------
+        >>> from fedext import Fleet
+        >>> fleet = Fleet.phones(10).with_churn(online_seconds=600, offline_seconds=200)
+        >>> len(fleet[0].availability.windows)
+        16
+        """
         online = checks.number("online_seconds", online_seconds, above=0)
         offline = checks.number("offline_seconds", offline_seconds, above=0)
         return self._changed(({"availability": churn(online, offline, seed, i)} for i in range(len(self))), "churn")
 
     def with_availability(self, path: str | PathLike[str], seed: int = 0, start: float = 0.0) -> "Fleet":
-        """Return a fleet whose devices are online as those of a trace are, from `start` seconds into it.
+        """Return a fleet whose devices are online as [a trace](docs/reference/fleets.md#availability-traces) says.
 
-        Devices are matched by name if the fleet's file and the trace share any, in order if they are equally many,
-        and otherwise drawn.
+        Parameters
+        ----------
+        path
+            The trace's CSV file.
+        seed
+            Draws [which device gets which rows](docs/reference/fleets.md#which-device-gets-which-row), if need be.
+        start
+            The second of the trace at which a run begins.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from fedext import Fleet
+        >>> _ = Path("trace.csv").write_text("device,start_s,end_s\\na,100,400")
+        >>> Fleet.equal(1).with_availability("trace.csv", start=60)[0].availability.windows
+        ((40.0, 340.0),)
         """
         trace = read_trace(path, self._device_names, len(self), seed, checks.number("start", start, at_least=0))
         return self._changed(({"availability": own} for own in trace), f"the availability of {path}")
 
     def with_bandwidth(self, path: str | PathLike[str], seed: int = 0) -> "Fleet":
-        """Return a fleet whose devices have the links of a table's rows, matched as in `with_availability`."""
+        """Return a fleet whose devices have the [links of a CSV file](docs/reference/fleets.md#links).
+
+        The seed draws [which device gets which row](docs/reference/fleets.md#which-device-gets-which-row), if need be.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from fedext import Fleet
+        >>> _ = Path("links.csv").write_text("down_mbps,up_mbps\\n100,20\\n40,8")
+        >>> [device.up_mbps for device in Fleet.equal(2).with_bandwidth("links.csv")]
+        [20.0, 8.0]
+        """
         return self._changed(read_bandwidth(path, self._device_names, len(self), seed), f"the links of {path}")
 
     def with_step_cost(self, gflop: float, batch_size: int | None = None) -> "Fleet":
-        """Return a fleet whose steps take as long as one of `gflop` would, which `fedext.clients.count_gflop` gives.
+        """Return a fleet whose steps take as long as those of your model would.
 
-        `batch_size` is the size that was counted, from which others are scaled. With None, no size changes the time.
+        Without this, a step takes the fleet's time whatever the model. With it, each device's time becomes
+
+            seconds_per_step * gflop / step_gflop
+
+        where `step_gflop` is the cost of the step that the device's own time is for.
+
+        Parameters
+        ----------
+        gflop
+            The cost of one step of your model, as [`count_gflop`](docs/reference/clients.md) gives it.
+        batch_size
+            The size that was counted, from which others are scaled. With None, no size changes the time.
+
+        Examples
+        --------
+        >>> from fedext.fleet import Device, Fleet
+        >>> Fleet([Device(0.5, step_gflop=2)]).with_step_cost(6)[0].seconds_per_step
+        1.5
+
+        Notes
+        -----
+        `fedext calibrate` writes `step_gflop` into its file for a run of the command line. For an app of your own,
+        count its model and add that column, or call `fleet.replace(step_gflop=...)`. A preset or a population is taken
+        to be for 1 GFLOP an example, which is our choice: `phones` then do 1.7 to 22 GFLOP a second, `equal` 320 and
+        `silos` about 430.
+
+        On the command line this is `--step-time counted`. It counts a batch of `--batch-size`, with texts at their full
+        length. A count gives only a [rough time](docs/performance.md). For a better one, run the model on your devices
+        for a few tasks, and calibrate a fleet from that run.
         """
         checks.number("gflop", gflop, above=0)
 
@@ -146,7 +304,19 @@ class Fleet:
         return self._changed(map(changes, self), f"steps of {gflop:g} GFLOP")
 
     def in_order_of(self, names: Sequence[str]) -> "Fleet":
-        """Return a fleet whose device i is the one called `names[i]` in its file. If none is so called, return this."""
+        """Return a fleet whose device i is the one called `names[i]` in its file.
+
+        The order stays as it is if no device has one of these names, or if there are not as many names as devices.
+        Otherwise each name must be a device's.
+
+        Examples
+        --------
+        >>> from pathlib import Path
+        >>> from fedext import Fleet
+        >>> _ = Path("sites.csv").write_text("name,seconds_per_step\\nOslo,1\\nBern,2")
+        >>> [site.seconds_per_step for site in Fleet.from_csv("sites.csv").in_order_of(["Bern", "Oslo"])]
+        [2.0, 1.0]
+        """
         places = [own[0] if own else -1 for own in map(Names(self._device_names).closest, names)]
         if len(names) != len(self) or max(places) < 0:
             return self

@@ -1,4 +1,21 @@
-"""A fleet as a CSV file: one's own devices, or the speeds of a population. docs/fleets.md gives the columns."""
+"""`--fleet devices.csv` and `Fleet.from_csv` make a device of each row. `fedext calibrate` writes such a file.
+
+    name,seconds_per_step,down_mbps,up_mbps,count
+    jetson,0.05,100,20,2
+    pi,0.6,40,8,10
+
+Only `seconds_per_step` is needed. With `seconds_per_task` in its place, a task takes that long whatever its steps. If
+both are there, `seconds_per_task` is ignored with a warning: give the fixed part of a task as `overhead_seconds`.
+
+| Optional column | Meaning |
+|---|---|
+| `count` | So many such devices. They share the row's name, and each draws its own variations and spells |
+| `down_mbps`, `up_mbps` | The link, which may also have [another form](docs/reference/fleets.md#links) |
+| `batch_size`, `dropout`, `startup_seconds`, `step_gflop`, `watts`, `link_watts` | As for a `Device` |
+| `overhead_seconds` | Added to each task, half as latency in each direction |
+| `compute_sd`, `overhead_sd` | The deviation of a factor that is drawn for each task, clipped to [0.05, 1.95] |
+| `online_seconds`, `offline_seconds` | Mean spells, as in `with_churn`. With 0 offline, the device is always online |
+"""
 
 import csv
 import dataclasses
@@ -28,7 +45,24 @@ _COUNT, _LATER = "count", ("startup_seconds", "step_gflop", "watts", "link_watts
 
 
 class FleetFile:
-    """Any form of the table. A population's rows are anonymous, and become devices only when they are drawn."""
+    """A file with `compute_ms_per_sample` in the place of `seconds_per_step` describes a population.
+
+        device,compute_ms_per_sample,bandwidth_kbps
+        1,120,2500
+        2,35,18000
+
+    `--fleet speeds.csv` draws `--clients` devices from it by the seed, as does `Fleet.from_csv(path, size, seed)`. No
+    row is drawn again before all have been, and the devices have no names. `count` is optional, and so is the
+    [link](docs/reference/fleets.md#links).
+
+    The columns are those of FedScale's capacity trace (Lai et al., ICML 2022), and so is the arithmetic. The time is
+    that of inference, and training takes three times as long:
+
+        seconds for a step = 3 * batch size * compute_ms_per_sample / 1000
+
+    FedScale publishes its traces as pickles, which fedext does not read, so convert them to CSV. Its own names for the
+    two fields, `computation` and `communication`, are read too.
+    """
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self._table = table = Table(path, _FORMS, FEDSCALE_NAMES)

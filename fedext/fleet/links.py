@@ -1,4 +1,20 @@
-"""Link speeds from a CSV file."""
+"""`--bandwidth links.csv` and `Fleet.with_bandwidth` replace the link speeds of any fleet, and their variation.
+
+Each row is one device's link, in one of three forms:
+
+| Columns | Unit |
+|---|---|
+| `down_mbps`, `up_mbps` | 10^6 bit/s |
+| `bandwidth_kbps` | 1,024 bit/s, in both directions, as in FedScale |
+| `down_mean_kBps`, `up_mean_kBps`, and optionally `down_sd_kBps`, `up_sd_kBps` | 1,024 byte/s, as in FLASH |
+
+The column's name sets the unit, whatever its case, so `down_mean_kbps` is read as bytes too, with a warning.
+`down_MBps` is refused, since it may mean megabytes.
+
+With deviations, each task draws one log-normal factor for both directions. It keeps the table's means, and its relative
+deviation is the average of the two directions'. [FLASH](https://github.com/PKU-Chengxu/FLASH) itself draws a normal
+number for each transfer.
+"""
 
 import math
 import re

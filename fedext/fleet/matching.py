@@ -1,4 +1,17 @@
-"""Which row of a file each device of a fleet gets."""
+"""A file of links or a trace is matched to a fleet by the first of these rules that applies:
+
+1. **By name**, if the fleet came from a file of devices and the two files share a name. Every device must then be
+   listed. Names match in any case, spacing and punctuation.
+2. **In the file's order**, if it has as many devices as the fleet.
+3. **Drawn by the seed**, none again before all have been. Devices that draw the same trace come and go together.
+
+The names are in a column `device`, `name`, `device_id`, `client`, `client_id`, `user` or `id`. To be matched by name,
+they may also be in any other column of texts, such as `hostname`, which in the fleet's file must all differ. A warning
+says when both files have names and share none.
+
+Under the first rule, a device with two different links is refused. Under the others each row counts as a device, with a
+warning. A trace with two names that only look alike, such as `pi` and `Pi`, is refused unless the fleet has both.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache

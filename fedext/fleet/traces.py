@@ -1,4 +1,21 @@
-"""Spells online from a CSV file."""
+"""`--availability trace.csv` and `Fleet.with_availability` set when the devices of any fleet are online.
+
+    device,start_s,end_s,period_s
+    a,0,28800,86400
+    a,79200,86400,86400
+    b,3600,36000,86400
+
+Each row is one window in seconds, from its start until just before its end. Rows may come in any order, and windows
+that touch or overlap are merged. With `period_s`, which must be the same in all rows of a device, they repeat. Without
+it, a device is gone after its last window.
+
+A run begins at the trace's second 0, or in Python at `start`. A trace in which no device comes online within about
+three years of that is taken to be in Unix timestamps, and refused. Subtract the earliest time, or pass it as `start`.
+
+Flower's own strategies wait until their `min_train_nodes` are online. So where devices come and go, the command line
+runs `fedavg` and `fedprox` as `FedOpt` and `AdaptiveFedProx`, which begin a round with the devices at hand, and lets
+Flower's other strategies begin with one node.
+"""
 
 import math
 from collections.abc import Sequence

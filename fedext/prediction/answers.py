@@ -1,4 +1,19 @@
-"""What a run's model says of new examples, in the label's own names and units."""
+"""Each example gets one row. The columns that tell it apart come first, and the model's answer follows.
+
+| The model predicts | `prediction` | Further columns |
+|---|---|---|
+| A class | Its name, as in the label, the folders or the published data set | `probability_CLASS` for each class |
+| A quantity | A number in the label's own unit | |
+| The next word | The word that the likeliest tokens make, one at a time | `probability`, the product of theirs |
+| The next character | The likeliest | `probability`, then `prediction_2` and `probability_2`, up to the fifth |
+
+With over 1,000 classes, only the five likeliest are given, as for characters. A column of yours that has one of these
+names gets `input_` before its name.
+
+Probabilities are the softmax of the model's scores. For `svm` they are (score + 1) / 2, cut to between 0 and 1 and
+scaled to a sum of 1, since the squared hinge loss is least where a score is 2p - 1. Neither kind is calibrated
+afterwards.
+"""
 
 import math
 from pathlib import Path
@@ -60,6 +75,31 @@ def _of_pretrained(blueprint: Blueprint, arrays: ArrayRecord, source: Path, plac
 
 
 def _read(source: Path, blueprint: Blueprint, fill_unknown: bool) -> Examples:
+    """New data is read as the training data was, and gets the scale, the categories and the size that training fixed.
+
+    What you give depends on the run's data:
+
+    - **A table** takes a table with the model's columns, in any order. Other columns, the label among them, may be
+      there or not. The output repeats all of them.
+    - **Images**, the standard sets included, take an image, or a folder with images at any depth. Each is cut at its
+      centre, scaled and coloured to the shape of training. `digits`, MNIST and Fashion-MNIST are light on black, so new
+      images must be too. The output names each `file`.
+    - **Speech** takes a WAV file or a folder of them. The output names each `file`.
+    - **Text** takes a `.txt` file with a text on each line, a folder with a text in each `.txt` file, or a table with
+      the run's `--text-column`, or else a column `text`. The output repeats the `text`, the `file` or all columns. A
+      text to classify is cut to its first `--max-tokens`, as in training. What comes next follows from a text's end.
+    - **LEAF** takes a `.json` file in its layout, or the same kind of data in a form above. The output has the `user`,
+      with the `text` or the `row`.
+    - **Columns of numbers from `hf:NAME`** take a table with those columns. The output has the `row`, and the table's
+      other columns.
+    - **Any other numbers, or pixels,** take a table with a header, and a column for each number in order. Columns named
+      `id`, `label`, `target`, `class` or `y` are no inputs, and the output repeats them after the `row`. Pixels go from
+      0 to 255, and for `digits` to 16.
+
+    Except for tables and text, you may also give a `.npy` file, or a `.npz` file with an array `x`. It holds inputs as
+    the model takes them, and nothing is scaled. fedext does not know what a function of your own did to its data, so
+    give its model numbers that you have prepared in the same way.
+    """
     dataset, suffix = blueprint.dataset, "" if source.is_dir() else source.suffix.lower()
     if "columns" in blueprint.encoding:
         return rows.read_rows(source, blueprint, fill_unknown)

@@ -1,4 +1,26 @@
-"""What a run folder says of its model and that model's inputs, and the model that this builds."""
+"""The `recipe` in a run's label holds all that it takes to use the weights without the data.
+
+It has the `dataset` and the `model` by name, the `input_shape`, the number of `classes` (1 for a quantity), the
+clients' `training` options, the `input_columns` of a Hugging Face data set, and the `encoding`.
+
+The encoding says how the data became inputs and targets. A study also has it in `encoding.json`, beside its report. It
+holds statistics and category names of the training data, so share it with the same care as the model. Its keys depend
+on the data:
+
+- **A table** has its `columns`, in the order of the model's inputs. A number x becomes (x - `mean`) / `scale`. If
+  `gaps` is true, a second input follows: a gap sets it to 1, and the first to 0. A text becomes one input for each of
+  its `categories`. A column's declared codes for a gap are under `missing`. The `label` has its `classes`, or its
+  `mean` and `scale`.
+- **Images, speech, and the numbers of LEAF or Hugging Face** have the `classes`, and `means` and `sds` with an entry
+  for each channel, band or column. A value x becomes (x - mean) / sd. The pixels of image files are first divided by
+  255.
+- **Text** has the `characters`, in the order of their tokens.
+- **Text for a pretrained model** has `text`, with a table's `column`, `max_tokens`, the `padding` token and a checksum
+  of the `vocabulary`. Any `label` is as a table's.
+
+The standard image sets have an empty encoding, since their scaling is fixed: it is in
+`fedext/tasks/loaders/published.py`. Synthetic data is not scaled.
+"""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,16 @@
-"""New examples, as a model takes them and as the user knows them."""
+"""A new example may hold something of which the model has learnt nothing. It is then refused, with its place.
+
+`--fill-unknown` predicts all the same, and adds a column `note` that says what was unknown in each row.
+
+| Refused | With `--fill-unknown`, the model gets |
+|---|---|
+| A new category. `Yes` is not `yes` | None of that column's categories |
+| A gap in a column of numbers that had none | The mean of the training rows |
+| A character that the training text lacks | The text without it |
+
+A gap in a column that had gaps in training is encoded as those were, and the codes of `--missing-value` still count. A
+warning names a column whose median lies over five deviations from the training mean, as when its unit has changed.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +29,10 @@ FILL = "To predict all the same, add --fill-unknown."
 
 @dataclass(frozen=True)
 class Examples:
-    """`shown` tells the user which is which. `notes` says, by position, what had to be filled in."""
+    """New examples, as a model takes them and as the user knows them.
+
+    `shown` tells the user which is which. `notes` says, by position, what had to be filled in.
+    """
 
     batches: Iterable[torch.Tensor]
     shown: Shown

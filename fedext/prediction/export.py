@@ -1,4 +1,13 @@
-"""A run's results in files that other programs read."""
+"""`fedext export` and `Run.export` write a run's weights for other programs. They never replace what exists.
+
+A name that ends in `.safetensors` gives a file with the arrays under their `state_dict` names, which
+`safetensors.torch.load_file` opens. To prepare inputs for it in another program, follow the recipe in
+[the run's folder](docs/reference/run-folder.md).
+
+For a pretrained model, such a file holds only what was trained. Name a folder instead, to get
+[the layout that PEFT or transformers opens](docs/reference/pretrained.md#the-result), with the tokenizer. A run writes
+that folder itself when it ends, so this serves one that has not.
+"""
 
 import csv
 import re
@@ -20,6 +29,10 @@ _SIGNED_NUMBER = re.compile(r"[-+][\d.,]*\d\.?([eE][-+]?\d+)?", re.ASCII)
 
 
 def write_predictions(columns: Mapping[str, Sequence[Any]], out: Path) -> None:
+    """`fedext predict` writes these columns in UTF-8, with commas, and never replaces a file that exists.
+
+    A text that a spreadsheet would run as a formula gets an apostrophe before it.
+    """
     with (
         _room_for(out),
         replacing(out) as scratch,

@@ -24,9 +24,38 @@ if TYPE_CHECKING:
 
 
 def load_run(folder: str | os.PathLike[str], *, model_dir: str | os.PathLike[str] | None = None) -> "Run":
-    """Open a run, finished or not, by its own folder or by an `--out` that holds no other.
+    """Open a run's folder, to read its log, get its model or make predictions.
 
-    `model_dir` holds the pretrained model that the run began from, if that is no longer where it was.
+    The run may be simulated or deployed, and need not have finished. Its training data need not be there.
+
+    Parameters
+    ----------
+    folder
+        The run's own folder, or an `--out` that holds only one run.
+    model_dir
+        A copy of the pretrained model that the run began from, if that has moved or the Hub is out of reach. A LoRA run
+        holds only its adapters, so it needs that model again. One with other frozen weights or another vocabulary is
+        refused. On the command line this is `--model-dir`.
+
+    Examples
+    --------
+    One client adds 1 to the model in each of three rounds.
+
+    >>> import numpy as np
+    >>> from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+    >>> from flwr.clientapp import ClientApp
+    >>> from fedext import Fleet, load_run, simulate
+    >>> from fedext.strategies import FedOpt
+    >>> app = ClientApp()
+    >>> @app.train()
+    ... def train(message, context):
+    ...     (weights,) = message.content["arrays"].to_numpy_ndarrays()
+    ...     metrics = MetricRecord({"num-examples": 1, "local-steps": 1})
+    ...     return Message(RecordDict({"arrays": ArrayRecord([weights + 1]), "metrics": metrics}), reply_to=message)
+    >>> _ = simulate(FedOpt(), app, ArrayRecord([np.zeros(1)]), Fleet.equal(1), num_rounds=3, out="run")
+    >>> run = load_run("run")
+    >>> run.arrays.to_numpy_ndarrays(), run.events[-1]["kind"]
+    ([array([3.])], 'end')
     """
     if not (path := Path(folder)).is_dir():
         fault = "is a file" if path.exists() else "does not exist"
@@ -38,21 +67,28 @@ def load_run(folder: str | os.PathLike[str], *, model_dir: str | os.PathLike[str
 
 @dataclass(frozen=True)
 class Run:
-    """Each file is read when it is first needed. To see what a run has done since, load it again."""
+    """A run's log and model, as `load_run` returns them.
+
+    `events`, `arrays` and `export` serve every run. `model` and `predict` need one that was given its data and model by
+    name, as on the command line. For an app, or a run of `simulate` or `start`, load `run.arrays.to_torch_state_dict()`
+    into your own model.
+
+    Each file is read when it is first needed. To see what a run has done since, load it again.
+    """
 
     folder: Path
     model_dir: Path | None = None
 
     @cached_property
     def events(self) -> list[dict[str, Any]]:
-        """The log, as docs/run-folder.md describes it."""
+        """The log, as a list of dicts. docs/reference/run-folder.md describes them."""
         if not (self.folder / EVENTS_FILE).is_file():
             raise SettingError(f"{self.folder} lacks {EVENTS_FILE}, the run's log. Put it back.")
         return list(read_events(self.folder))
 
     @cached_property
     def arrays(self) -> ArrayRecord:
-        """The model at the run's end, or at its latest checkpoint."""
+        """The shared model at the run's end, or at its latest checkpoint. It is never a node's personal model."""
         if not (path := self.folder / MODEL_FILE).is_file():
             if (self.folder / CHECKPOINT_FILE).exists():
                 raise SettingError(
@@ -68,19 +104,41 @@ class Run:
             raise SettingError(f"{path} is damaged ({type(error).__name__}). Put back a copy of it.") from error
 
     def model(self) -> "nn.Module":
-        """Build the model of a run of the command line with its weights, on the CPU and in evaluation mode."""
+        """Build the run's model with its weights, on the CPU and in evaluation mode.
+
+        For `--model module:function` this imports the module and calls the function, as `predict` does too. So use such
+        a run only if you would use its experiment file. The module must be installed, in the working folder or on
+        `sys.path` (`--code-dir` on the command line), and a warning tells you if it has changed. A `--client` is not
+        used.
+        """
         return self._blueprint().with_any_size(self.arrays).build(self.arrays)
 
     def predict(
         self, source: str | os.PathLike[str], *, fill_unknown: bool = False, device: str = "cpu"
     ) -> dict[str, list[Any]]:
-        """Return the columns of `fedext predict` for the examples in a file or a folder."""
+        """Apply the model to new examples, as `fedext predict` does.
+
+        Parameters
+        ----------
+        source
+            A file or a folder with [the examples](docs/reference/predictions.md#what-goes-in).
+        fill_unknown
+            Predict even where an example has something that training never had.
+        device
+            Where the model runs: "cpu", "cuda", "cuda:N" or "auto".
+
+        Returns
+        -------
+        dict
+            A list for each of [the columns](docs/reference/predictions.md#what-comes-out), as `pandas.DataFrame` takes
+            them.
+        """
         from fedext.prediction.answers import predict
 
         return predict(self._blueprint(), self.arrays, Path(source), fill_unknown, device)
 
     def export(self, out: str | os.PathLike[str]) -> None:
-        """Write the weights to a new .safetensors file, or those of a pretrained model to a new folder."""
+        """Write the weights to [a new .safetensors file or folder](docs/reference/predictions.md#exporting)."""
         from fedext.prediction.export import write_pretrained, write_weights
 
         if Path(out).suffix == ".safetensors":

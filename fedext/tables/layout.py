@@ -1,4 +1,11 @@
-"""A table's lines, its separator and where its header is."""
+"""A table may have 1 GiB, 20 million lines, 100,000 columns and 500 million cells.
+
+All of that is checked before its rows are parsed. A line may have 4,194,304 characters, and a cell 131,072. As data, a
+column may have 1,000 categories and a label 1,000 classes, and the encoded inputs must
+[fit into memory](docs/reference/data.md#limits). Reading takes time and memory in proportion to the file.
+"""
+
+# This finds a table's lines, its separator and its header.
 
 import csv
 import re

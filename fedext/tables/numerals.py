@@ -1,6 +1,11 @@
-"""Numbers as people write them: with a decimal point or comma, and perhaps with thousands marked.
+"""Numbers may have a decimal point or comma, as in `0.5`, `0,5` and `5e-1`, but no unit, currency or percent sign.
 
-A column comes as one string with `BOUNDARY` around each cell, so that one search in C covers all of them.
+Thousands may be marked, as in `1,234.5`, `1.234,5`, `1 234,5` and `1'234.5`. That leaves `1,234` and `1.234` open to
+two readings, which other cells of the column settle: `0,5` proves a decimal comma, and `2,345.5` a thousands comma.
+Failing that, the mark is decimal if the other columns prove it so. If they prove nothing either, a point is decimal,
+unless the separator is a semicolon. Any other case is refused:
+
+    speeds.csv, line 2: down_mbps is '1,000', which may mean thousands or decimals. Write 1000 or 1,0000.
 """
 
 import math
@@ -10,6 +15,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+# A column comes as one string with this around each cell, so that one search in C covers all of them.
 BOUNDARY = "\0"
 GAPS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}"})
 

@@ -30,11 +30,23 @@ _ROWS_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class Data:
-    """`train` and `test` are PyTorch data sets of pairs (input, target), and wherever possible TensorDatasets.
+    """A data set with its test set, as `load` gives it and as a function of your own may.
 
-    `owners` and `test_owners` number, from 0, the client that each example came from. `encoding` is what a device
-    must know to read a file of its own in the same way, as JSON. `input_columns` names the inputs, where each is
-    a column of numbers that `encoding` does not list. `tokens_per_word` is the test set's, if words are predicted.
+    Attributes
+    ----------
+    train, test
+        PyTorch data sets of pairs (input, target). They are `TensorDataset`s wherever that is possible.
+    classes
+        The number of classes, or 1 for a regression.
+    owners, test_owners
+        NumPy arrays of integers from 0, which say whose each example is. With None, there is no natural split.
+    encoding
+        How the files became inputs and targets, in values that JSON can hold. Devices and `fedext predict` read
+        their own files by it.
+    input_columns
+        The names of the inputs, where each is a column of numbers that `encoding` does not list.
+    tokens_per_word
+        The test set's tokens for each word, if the model predicts words.
     """
 
     train: Any
@@ -48,7 +60,21 @@ class Data:
 
     @classmethod
     def holding_out(cls, examples: Any, classes: int, owners: Indices | None = None) -> Self:
-        """Make the same fifth of the examples, or of each owner's, the test set every time."""
+        """Make a fifth of the examples, or of each owner's, the test set. It is the same fifth every time.
+
+        Examples
+        --------
+        Three owners have ten examples each, and so two each are held out.
+
+        >>> import numpy as np
+        >>> import torch
+        >>> from torch.utils.data import TensorDataset
+        >>> from fedext.tasks.datasets import Data
+        >>> examples = TensorDataset(torch.zeros(30, 5), torch.arange(30) % 2)
+        >>> data = Data.holding_out(examples, classes=2, owners=np.arange(30) % 3)
+        >>> len(data.train), data.test_owners.tolist()
+        (24, [0, 0, 1, 1, 2, 2])
+        """
         train, test = hold_out(len(examples), owners)
         by_owner = (None, None) if owners is None else (owners[train], owners[test])
         return cls(_select(examples, train), _select(examples, test), classes, *by_owner)
@@ -132,6 +158,15 @@ def targets_of(dataset: Any) -> NDArray[Any]:
 
 
 def refuse_too_large(values: int, source: object) -> None:
+    """A data set may take 32 GiB in memory, or as much as the machine or container has if that is less.
+
+    The size is worked out before the values are read: 4 bytes for each value, 8 for each byte of a text or JSON file,
+    and for a pretrained model 8 for each of an example's `--max-tokens`. For more data than that, load it lazily in
+    [a function of your own](docs/reference/data.md#your-own-function).
+
+    There may be 1,000,000 classes, and 2,000,000 files in the folder of one class or of text. A WAV file may have
+    64 MiB. Tables have [limits of their own](docs/reference/tables.md#limits).
+    """
     limits = {"the limit is": MAX_BYTES}
     with suppress(AttributeError, OSError, ValueError):  # on a system that does not say
         limits["this machine has"] = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

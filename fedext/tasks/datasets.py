@@ -1,4 +1,25 @@
-"""Data sets by name, or from a user's function."""
+"""`--dataset` names one of these data sets, and `--data-dir` says where its files are.
+
+| `--dataset` | Source | One input | Owners |
+|---|---|---|---|
+| `digits` | scikit-learn | 1 x 8 x 8 | |
+| `mnist`, `fashion-mnist` | A download, or idx files | 1 x 28 x 28 | |
+| `cifar10`, `cifar100` | A download, or the unpacked archive | 3 x 32 x 32 | |
+| `synthetic:ALPHA,BETA`, `synthetic:iid` | Generated | 60 numbers | 30 |
+| `text` | Text files | 80 characters | The files |
+| `speech-commands` | WAV files | 1 x 40 x 98 | The speakers |
+| `speech-commands:mel` | The same files | 1 x 128 x 98 | The speakers |
+| `images` | A folder of images for each class | Channels x height x width | |
+| `leaf` | LEAF's JSON files | Numbers, characters or text | The users |
+| `FILE.csv` | [A table](docs/reference/tables.md) | Its columns, or its text | A column |
+| `hf:NAME` | Hugging Face | An image, or columns | A column |
+| `module:function` | Your own code | Any tensor | Optional |
+
+An *owner* is whoever an example came from, such as a speaker or a hospital. Data that has owners can be
+[split by them](docs/reference/data.md#splits). Where a data set brings no test set, fedext holds out a fifth of it, or
+of each owner's examples. That fifth is the same whatever the seed. In a folder, names that begin with a dot are
+ignored.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,6 +61,24 @@ TEXTS: dict[str, Callable[[Path | None, Tokenizer], Data]] = {"text": text, "lea
 
 
 def load(name: str, folder: Path | None) -> Data:
+    """Load a data set by the name that `--dataset` takes. Tables are the one kind that it does not read.
+
+    Parameters
+    ----------
+    name
+        Such as "digits", "synthetic:1,1", "hf:NAME" or "module:function".
+    folder
+        What `--data-dir` would name, or None.
+
+    Examples
+    --------
+    Of the 1,797 digits, a fifth, rounded down, is the test set.
+
+    >>> from fedext.tasks.datasets import load
+    >>> data = load("digits", None)
+    >>> len(data.train), len(data.test), data.input_shape, data.classes
+    (1438, 359, (1, 8, 8), 10)
+    """
     if name in DATASETS:
         return DATASETS[name](folder)
     kind, _, detail = name.partition(":")
@@ -58,7 +97,19 @@ def load(name: str, folder: Path | None) -> Data:
 
 
 def _from_function(reference: str, folder: Path | None) -> Data:
-    """Call it, with the folder if there is one. It returns a `Data`, one data set, or a pair (train, test)."""
+    """`--dataset hospital:wards` calls the function `wards` of hospital.py.
+
+    The module must be installed, in the working folder or beside the experiment file. If `--data-dir` is given, the
+    function gets it as a `Path`. It returns one of these:
+
+    - one PyTorch data set of pairs (tensor, target), of which a fifth is held out
+    - a tuple of two such data sets, for training and for testing
+    - a [`Data`](docs/reference/data.md#in-python), which can also name each example's owner
+
+    Integer targets are classes, counted from 0. Float targets make the task a regression. A data set may load its
+    examples lazily, but it must have a length and an index. Only a `TensorDataset` can be trained in
+    [stacks](docs/reference/simulation.md), many nodes at once.
+    """
     try:
         made = resolve(reference)(*([] if folder is None else [folder]))
         sets = [made.train, made.test] if isinstance(made, Data) else list(made) if type(made) is tuple else [made]

@@ -1,4 +1,25 @@
-"""Opens the parts of a pretrained model, which `--model hf:NAME` names on Hugging Face's Hub or as a folder."""
+"""`--model hf:NAME` takes a name on Hugging Face's Hub, or a folder from `save_pretrained` that has the tokenizer too.
+
+It needs `pip install '.[huggingface]'`, in a copy of the repository. The model must be an encoder of text, such as BERT
+or ALBERT, or a decoder, such as GPT-2. Its weights must be safetensors, and are held as float32. Code that comes with a
+model is never run. With `HF_HUB_OFFLINE=1`, a model that has been downloaded is used without asking the Hub.
+
+These options have other defaults for a pretrained model:
+
+| Option | Default |
+|---|---|
+| `--optimizer` | `adamw`, without weight decay. It starts afresh in each task |
+| `--lr` | 0.001 with LoRA, and 0.00005 without. For `sgd`, 0.05 |
+| `--local-steps`, `--batch-size` | 10 steps of 8 examples |
+| `--max-seconds`, `--evaluations` | The time of five tasks on the slowest device, with ten evaluations |
+
+A simulated device takes longer for a larger model only with `--step-time counted`, which
+[scales the fleet's steps](docs/reference/fleets.md#steps-that-follow-the-model).
+
+Each real device needs the `huggingface` extra and the pretrained model, which `fedext deploy check` downloads. If the
+model is a folder, or the device cannot reach the Hub, name its copy in `node.toml` as `model-dir = "FOLDER"`. Each
+request carries a digest of the frozen weights, and a device whose own differ refuses the task.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,30 @@
-"""Finds the model that `--model` names, checks that it fits the data, and gives its loss."""
+"""`--model` names one of these. It is built to fit the data's input and its number of classes.
+
+| `--model` | What it is | Parameters |
+|---|---|---|
+| `linear` | One linear layer | 7,850 on MNIST |
+| `svm` | The same, from zero, with the squared hinge loss of each class against the rest | 7,850 on MNIST |
+| `mlp` | Two hidden layers of 200, or one of 64 for up to 256 inputs | 199,210 on MNIST |
+| `cnn` | LeNet-5 | 61,706 on MNIST |
+| `fedavg-cnn` | The CNN of McMahan et al. (arXiv 1602.05629) | 1,663,370 on MNIST |
+| `fedopt-cnn` | The EMNIST CNN of Reddi et al. (arXiv 2003.00295), with dropout | 1,206,590 for 62 classes |
+| `resnet20` | ResNet-20 | 269,722 on CIFAR-10 |
+| `resnet18-gn` | ResNet-18 with group norm, as in Reddi et al. | 11,227,812 on CIFAR-100 |
+| `vgg11` | VGG-11 with batch norm and one linear layer | 9,231,114 on CIFAR-10 |
+| `lstm` | An embedding of 8 and two LSTM layers of 256, for `text` | 822,570 for 90 characters |
+| `keyword` | Two convolutions over time, a GRU and two linear layers, for speech | 81,539 for 35 words |
+| `torchvision:NAME` | Any of torchvision's classifiers, with random weights | |
+| `hf:NAME` | A [pretrained transformer](docs/reference/pretrained.md), for text | |
+| `module:function` | What your function returns. It takes no arguments, or `(input_shape, classes)` | |
+
+The first three take inputs of any shape. The convolutional models take channels x height x width, which includes
+speech. `resnet18-gn` and torchvision's models repeat a grey image in three channels, and the latter need
+[torchvision](docs/how-to/install.md). A model that does not fit the data is refused, with the names of those that do.
+
+A model trains on the cross-entropy, or in a regression on the mean squared error. The exception is `svm`, whose
+regulariser is `--weight-decay`. A model of your own returns a score for each class, or one number in a regression. For
+`text`, it maps tokens of shape (N, 80) to scores of shape (N, classes, 80).
+"""
 
 import inspect
 import math

@@ -1,4 +1,16 @@
-"""A pretrained transformer with a head for the task, and with LoRA (Hu et al., arXiv 2106.09685) through peft."""
+"""LoRA (Hu et al., arXiv 2106.09685) trains a small adapter of two matrices beside each of some layers.
+
+With `--lora-rank R`, the pretrained weights are frozen and never travel. A message holds the adapters and, where there
+is a label, the new head that predicts it. Without `--lora-rank`, all weights train and travel.
+
+`--lora-target` names the layers to adapt, by the end of their names. The default is the layers that the PEFT library
+lists for the kind of model, such as GPT-2's `c_attn`. For a kind that it does not list, such as DistilBERT or ALBERT,
+it is all linear layers but the head's. `--lora-alpha` is twice the rank by default. The server averages each of an
+adapter's two matrices by itself, which is not the same as averaging their products.
+
+A simulation holds the frozen weights once in each process, whatever the number of nodes, seeds and strategies. It opens
+them once more, briefly, to draw the adapters of a seed other than 0, and to save a result.
+"""
 
 import tempfile
 import warnings
@@ -58,7 +70,24 @@ class Pretrained:
         return model.eval()
 
     def save(self, trained: Mapping[str, torch.Tensor], folder: Path) -> None:
-        """Write the adapters as PEFT does, or else the whole model as transformers does, and the tokenizer."""
+        """When a run ends, its folder gains a folder `adapter`, as PEFT saves one, with the tokenizer.
+
+        Without LoRA that folder is `model`, for the `from_pretrained` of transformers. For a run that was stopped,
+        [`fedext export`](docs/reference/predictions.md#exporting) writes the same. A classifier of five classes is
+        opened like this:
+
+            from peft import AutoPeftModelForSequenceClassification
+            from transformers import AutoTokenizer
+
+            folder = "runs/tickets/fedbuff-seed0/adapter"
+            model = AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=5)
+            logits = model(**AutoTokenizer.from_pretrained(folder)("My parcel is late.", return_tensors="pt")).logits
+
+        PEFT does not store the number of labels, which is 1 for a quantity. The classes are in sorted order, and are
+        listed in `encoding.json`, beside the report. To give a GPT-2 classifier batches, also pass the tokenizer's
+        `pad_token_id`. A model of next words opens with `AutoPeftModelForCausalLM` if it is a decoder, and with
+        `AutoPeftModel` if it is an encoder.
+        """
         model: Any = self.with_weights(trained)
         folder.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch, hub.quietly():

@@ -1,4 +1,24 @@
-"""Gives each client its training set and its test set."""
+"""`--partition` says how the training set is split among the clients. The split follows from the run's seed.
+
+| `--partition` | Each client gets | Needs |
+|---|---|---|
+| `iid` | An equal share, at random | |
+| `dirichlet[:ALPHA]` | Of each class, a share drawn from Dirichlet(`ALPHA`), 0.5 by default | Classes |
+| `shards:K` | `K` equal shards of the examples sorted by class (McMahan et al., arXiv 1602.05629) | Classes |
+| `unequal[:SIGMA]` | A random share of log-normal size. `SIGMA` is 1 by default | |
+| `natural` | One owner's examples, or several owners' if there are fewer clients than owners | Owners |
+| `flwr:Name(key=value, ...)` | What that partitioner of `flwr-datasets` gives | The `huggingface` extra |
+
+The default is `natural` if the data has owners, `dirichlet:0.5` if it has classes, and otherwise `iid`. A smaller
+`ALPHA` makes the clients' classes more unlike. The first four splits give every client at least two examples.
+
+Each client also gets a share of the test set. Under `natural` that is its own owners' test examples. Otherwise it is a
+share with the client's own mix of classes, as it also is for speech with a `testing_list.txt`, because Speech Commands
+tests on other speakers.
+
+A Flower partitioner sees the columns `label` and `owner`. fedext fills in its `num_partitions`, `partition_by` and
+`seed` unless you give them, so `--partition "flwr:PathologicalPartitioner(num_classes_per_partition=2)"` is enough.
+"""
 
 import ast
 import heapq
@@ -28,7 +48,33 @@ _BY_OWNER = ("NaturalIdPartitioner", "GroupedNaturalIdPartitioner")
 
 
 def share_out(data: Data, partition: str, clients: int, seed: int) -> tuple[list[Subset[Any]], list[Subset[Any]]]:
-    """Return each client's training set, and a test set from the same owners or with the same mix of classes."""
+    """Split a data set among clients, as the command line does.
+
+    Parameters
+    ----------
+    data
+        What to split.
+    partition
+        Any value of [`--partition`](docs/reference/data.md#splits).
+    clients
+        The number of shares.
+    seed
+        The same seed gives the same shares.
+
+    Returns
+    -------
+    train : list
+        A training set for each client, as `TorchClient` takes them.
+    test : list
+        A test set for each client, from the same owners or with the same mix of classes.
+
+    Examples
+    --------
+    >>> from fedext.tasks.datasets import load, share_out
+    >>> train, test = share_out(load("digits", None), "iid", clients=2, seed=0)
+    >>> [len(own) for own in train]  # half of 1,438 each
+    [719, 719]
+    """
     rng = np.random.default_rng(derive_seed(seed, "partition"))
     labels, test_labels = data.labels or (np.zeros(len(data.train), int), np.zeros(len(data.test), int))
     parts = _split(data, labels, partition, clients, rng)

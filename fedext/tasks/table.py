@@ -1,4 +1,18 @@
-"""A user's CSV file as a data set, on the server and on a device. docs/tables.md gives the rules."""
+"""Each row of a table is an example, and `--label` names the column to predict.
+
+`--client-column` may name a column that says whose each row is. All other columns are inputs, unless `--ignore-column`
+leaves them out. The file's name must end in `.csv`, `.tsv` or `.txt`. For a column of free text, see
+docs/reference/pretrained.md.
+
+The client column gives the `natural` [split](docs/reference/data.md#splits). Clients are numbered from 0 in the order
+of their names as text, so `10` comes before `2`. A [fleet file](docs/reference/fleets.md#a-file-of-devices) that uses
+these names is matched to the clients by them, and any other in order. The test set is a fifth of each client's rows,
+rounded down, and is the same whatever the seed. So at least one client needs five rows.
+
+An option finds its column in any case, spacing and punctuation, but signs count: `cd4+` is `CD4+` and never `CD4-`. A
+name that fits two columns equally well is refused. So is a row with fewer or more values than the header, and a total
+among the last three rows of the table, or of one that was joined into it.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -70,7 +84,20 @@ def read_table_data(
 
 
 def read_device_table(path: Path, encoding: Mapping[str, Any]) -> tuple[TensorDataset, TensorDataset]:
-    """Read a device's own rows as the server read its table, and return those to train on and those held out."""
+    """A real device reads its own file in the way that the server read its table.
+
+    For that, the server sends its columns, means, scales, categories, classes and codes for missing values, as JSON.
+    The device's columns may come in any order, and the client column may be absent. It refuses:
+
+    - a category or a class that the server's table lacks
+    - a gap in a column that has none in the server's table
+    - a file that names several clients, if the server's table has a client column
+
+    It warns of a column whose median lies over five deviations from the server's mean, as when its unit differs.
+
+    A device holds out a fifth of its rows too. If its file has just its rows of the server's table, in the same order,
+    these are the rows that the server holds out for that client. So nothing is tested that was trained on.
+    """
     wanted: list[Description] = [encoding.get("label", {}), *encoding.get("columns", ())]
     if encoding.get("version") != _version_for(wanted):
         raise SettingError(f"Cannot read {path}: the server has no table, or another release of fedext. Match them.")

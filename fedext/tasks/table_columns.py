@@ -1,8 +1,27 @@
-"""How a table's columns become a model's inputs and targets.
+"""What a column becomes depends on its values. An input is treated as follows:
 
-Each column has a description in plain JSON, which `describe_*` makes from the server's file. The server and the
-devices then encode by that description with the same code.
+- **A column that is mostly numbers** becomes one input, standardised by the mean and deviation of the training rows.
+  Any text in it, other than a missing value, is refused with its line.
+- **A column of texts** becomes one input for each different value in the file (one-hot). To have codes such as 1, 2
+  and 3 read so, put a letter before them.
+- **Numbers with a unit**, or among a text such as `unknown`, are refused if the unit is a common one (`52 kg`,
+  `USD 5`) or if over ten different numbers share it. Otherwise they are texts, with a warning (`36 months`).
+- **A column that looks like an id** is refused until `--ignore-column` names it. That is a column of texts that all
+  differ, or of over 1,000 different ones, or of over both 20 and half the rows. It is also a column of whole numbers
+  that all differ, under a name such as `id`, `PatientID` or `index`.
+- **Row numbers without a name**, as pandas and R write them, are left out. Under a name such as `X` or `...1` they are
+  an input, with a warning. Other values without a name are refused until `--ignore-column ''` leaves them out.
+
+A label of texts or whole numbers gives classes, in sorted order. A label with fractions is a quantity to predict. It is
+standardised too, so a mean squared error of 1 is about that of guessing the mean. Many different whole numbers, such as
+prices, are also a quantity, with a warning. Many means over 1,000, or over both 20 and a fifth of the rows.
+
+Two values, or two columns, stay different even if they differ only in case, spacing, invisible characters, Unicode
+form or a number's leading zeros. A warning shows both.
 """
+
+# Each column has a description in plain JSON, which `describe_*` makes from the server's file. The server and the
+# devices then encode by that description with the same code.
 
 import re
 import shlex
@@ -164,8 +183,25 @@ def warn_of_spellings(table: Table, column: int, values: Sequence[str]) -> None:
 
 
 def clear_codes(table: Table, column: int, codes: Sequence[str], is_required: bool) -> set[str]:
-    """Empty the cells that hold a code for a missing value, and return the codes that some cell held."""
-    found = set()
+    """A cell is missing if it is empty or holds `NA`, `N/A`, `#N/A`, `NaN`, `null`, `None`, `?`, a dot or a dash.
+
+    Case does not matter. What happens to such a gap depends on its column:
+
+    - In an input of numbers, the model gets the mean, and one more input that marks the gap. A warning gives the first
+      line and the count.
+    - In an input of texts, it is a category of its own, with a warning for all spellings but `None`.
+    - In a label of numbers, it is refused with its line.
+    - In a label of texts or the client column, an empty cell is refused, and the other spellings count as names.
+
+    Declare any other code with `--missing-value=-9` for all columns, or with `--missing-value age=-9` for one. The
+    option can be repeated. A code matches in any case, and `-9` also matches `-9.0`. Its cells then count as empty, so
+    a code in the label or the client column is refused. So is a code that no cell holds.
+
+    A warning names a number that looks like an undeclared code. That is one such as -9, 99 or 999 that lies apart from
+    the column's other values, or any repeated one that lies further from them than they spread. A code that lies among
+    the real values cannot be noticed.
+    """
+    found = set()  # the codes that some cell held before it was emptied
 
     def clear(code: str, rows: NDArray[np.bool_]) -> None:
         if rows.any() and is_required:

@@ -1,4 +1,19 @@
-"""Texts as a pretrained model's examples. A row of tokens is filled up with -1, and a row of targets with -100."""
+"""A pretrained model predicts a text's label if the data has one, and otherwise each next word.
+
+| Data | Options | Owners |
+|---|---|---|
+| A table with a label | `--dataset FILE.csv --text-column COLUMN --label COLUMN` | By `--client-column` |
+| A table without one | `--dataset FILE.csv --text-column COLUMN` | By `--client-column` |
+| [LEAF's JSON](docs/reference/data.md#leaf) | `--dataset leaf --data-dir FOLDER` | Its users |
+| `.txt` files with a text on each line | `--dataset text --data-dir FOLDER` | The files |
+
+A table's label may be a class or a quantity, [as in any table](docs/reference/tables.md#columns). Its other columns are
+not read, and a row without text is refused.
+
+A text with a label is cut at `--max-tokens`, with a warning. The default is 128, or the most that the model takes if
+that is less. A batch is as long as its longest text. The padding of the others is masked in attention, in the loss and
+in the scores.
+"""
 
 import json
 import unicodedata
@@ -18,7 +33,7 @@ from fedext.tasks.encoding import classes_of
 from fedext.wire.flower import log
 
 _USUAL_TOKENS = 128
-_EMPTY, _IGNORED = -1, -100
+_EMPTY, _IGNORED = -1, -100  # what fills up a row of tokens, and a row of targets
 _TEXTS_AT_ONCE, _BATCH, _LONGEST_WORD = 1024, 32, 16
 
 
@@ -159,7 +174,24 @@ class Tokenizer:
         return torch.from_numpy(rows)
 
     def _for_words(self, texts: Sequence[str]) -> tuple[TensorDataset, Indices]:
-        """Make each token a target once. Return the examples, and the text that each is from."""
+        """Each token of a text is predicted once, from tokens before it in that text.
+
+        A decoder predicts at every position, in windows of `--max-tokens` that do not overlap. One that turns out to
+        see later tokens is refused.
+
+        An encoder sees in both directions, so it gets one example for each token: the text so far, a mask, and nothing
+        after it. An epoch therefore costs it many times what it costs a decoder. It has not been pretrained on
+        unfinished sentences, so its perplexity starts very high. TimelyFL's paper (arXiv 2304.06947) has ALBERT predict
+        Reddit's next words, but this way of asking it is ours, so the figures are not comparable with the paper's.
+
+        The default metric is `word-perplexity`, which only the server reports:
+
+            word-perplexity = exp(S / W)
+
+        S sums the negative log-probabilities of the test set's tokens, and W counts its words between spaces. Unlike
+        `perplexity`, which is for each token, it does not depend on how finely a tokenizer cuts. A tokenizer that drops
+        case, or reads rare characters as unknown, still has the easier task.
+        """
         if self._lacks_mask:
             raise SettingError(f"The tokenizer of {self.model} has no mask token. Choose another model.")
         step, tokens = self._length if self._mask is None else 1, list(self._tokens(texts))
@@ -175,7 +207,7 @@ class Tokenizer:
                 row = self._asking(own[max(0, start - self._length) : start])
                 given[: len(row)], wanted[len(row) - len(self._after)] = row, own[start]
         examples = TensorDataset(torch.from_numpy(inputs), torch.from_numpy(targets))
-        return examples, np.repeat(np.arange(len(texts)), counts)
+        return examples, np.repeat(np.arange(len(texts)), counts)  # the text that each is from
 
     def _asking(self, tokens: list[int]) -> list[int]:
         """Return the input that asks for the token after these, with as many of them as fit."""

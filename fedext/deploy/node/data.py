@@ -1,4 +1,23 @@
-"""The data that a device trains on, as its node config names it."""
+"""`data` in a device's `node.toml` says what the device trains on. Paths are taken from the device's bundle.
+
+The data must be of the same kind as the experiment's `dataset`, on whose test set the server evaluates. That data set
+fixes the shape of an input and the number of classes, and examples that do not fit them are refused.
+
+- **`data = "own.csv"`** is the device's own rows of [a table](docs/reference/tables.md#on-a-device).
+- **`data = "FOLDER"`** holds files that are laid out as [the experiment's `data-dir`](docs/reference/data.md). They
+  get the server's scaling, and its numbers for classes or characters. A class or character that the server's data
+  lacks is refused. A folder of images or speech needs at least two classes, and images must come out in the server's
+  size and number of channels. For `leaf` and `text`, one file will do.
+- **`data = "own.npz"`** holds the arrays `x`, of floats that are scaled as the server's data, and `y`, of integers.
+  `x_test` and `y_test` are optional, and serve federated evaluation.
+- **`data = "module:function"`** calls a function without arguments, from a module that is in the bundle or installed.
+  It returns a PyTorch data set of pairs (tensor, label), or a tuple of two for training and testing.
+- **`data = "partition"`** is the device's share of the experiment's data set, exactly as in a simulation.
+  `partition-id` says which share, and `data-dir` names the local copy. New bundles have this value, for rehearsals.
+
+A fifth of a table is held out for federated evaluation, and so is a fifth of a folder that brings no test set. Nothing
+is held out of a `.npz` file, or of what a function returns.
+"""
 
 import zipfile
 from collections.abc import Mapping

@@ -1,4 +1,20 @@
-"""A Hugging Face data set of images or numbers, written as NAME or NAME,key=value,..."""
+"""`--dataset hf:NAME` reads a Hugging Face data set of images or numbers.
+
+It needs `pip install '.[huggingface]'`, in a copy of the repository. `NAME` is a data set on the Hub, a folder of data
+files, or a folder from `save_to_disk`. `--data-dir` is the cache. Options follow the name, as in
+`hf:./letters,label=character,client=writer`.
+
+| Option | Meaning | Without it |
+|---|---|---|
+| `label` | The column to predict. Floats make a regression | The column `label` or `labels`, or the only `ClassLabel` |
+| `input` | The column to predict from | The column of images, or else all others, which must be numbers |
+| `client` | The column of owners | There are no owners |
+| `config` | The data set's configuration | Its default |
+
+There must be a split named `train`. The test set is the first of `test`, `validation` and `valid` that has labels.
+Inputs are standardised. Columns of text or audio are refused: save text as a CSV file, and
+[fine-tune a model](docs/reference/pretrained.md#text) on that.
+"""
 
 import math
 from dataclasses import replace

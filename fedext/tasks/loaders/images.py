@@ -1,4 +1,13 @@
-"""A folder of images for each class, perhaps under train/ and test/, and image files of any size and mode."""
+"""`--dataset images` classifies the images in `--data-dir`, which has a folder for each class.
+
+The layout is `CLASS/*.jpg`, or `train/CLASS/*.jpg` beside `test/CLASS/*.jpg`. If there is no `test`, a folder named
+`val`, `valid` or `validation` takes its place. JPEG, PNG, BMP, GIF, TIFF, WebP and PPM files are read as a viewer shows
+them: turned as their EXIF data says, and with white behind what is transparent. HEIC is refused. If all images are
+grey, the input has one channel. Each channel is standardised by the training set.
+
+Images keep their size if all have the same and no side is above 256. Otherwise each is cut to its central square and
+scaled to 64 x 64, with a warning. For another size, use [your own function](docs/reference/data.md#your-own-function).
+"""
 
 import io
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,23 @@
-"""Data in the JSON layout of LEAF (Caldas et al., arXiv 1812.01097), whose users are the owners."""
+"""`--dataset leaf` reads the JSON layout of the LEAF benchmark (Caldas et al., arXiv 1812.01097):
+
+    {"user_data": {"ann": {"x": ["What a day!", "Never again."], "y": [1, 0]}}}
+
+`--data-dir` is one file, a folder of `.json` files, or a folder with `train` and `test` (or else `val`). The users are
+the owners, and a user who is in several files is one owner. The keys `users` and `num_samples` are not read. The task
+follows from what each `x` and `y` is:
+
+- **Numbers and a class**, as in FEMNIST and Synthetic, are classified. The inputs are standardised, and 784 numbers
+  become an image of 1 x 28 x 28.
+- **A text of fixed length and its next character**, as in Shakespeare, make the task of
+  [`text`](docs/reference/data.md#text). Every position is scored, where LEAF scores only the last. Since the windows
+  overlap, a fifth that has to be held out is each user's last.
+- **A text and a class**, as in Sentiment140, are classified by a [pretrained model](docs/reference/pretrained.md#text).
+  `x` may also be five fields that end in the text.
+- **A text whose `y` is an object, null or absent**, as in Reddit, has its next words predicted by a pretrained model.
+  `x` may also be lists of words, which are joined without `<BOS>`, `<EOS>` and `<PAD>`.
+
+CelebA, whose `x` names an image file, cannot be read.
+"""
 
 import json
 from collections import Counter

@@ -1,4 +1,19 @@
-"""Keyword spotting on folders laid out as Speech Commands (Warden, arXiv 1804.03209): WORD/SPEAKER_nohash_N.wav."""
+"""`--dataset speech-commands` spots keywords, in a folder laid out as Speech Commands (Warden, arXiv 1804.03209):
+
+    yes/0a7c2a8d_nohash_0.wav    WORD/SPEAKER_nohash_N.wav
+    testing_list.txt             optional: the test set, with one WORD/FILE.wav on each line
+    validation_list.txt          optional: these clips are left out
+    _background_noise_/          ignored
+
+The speakers are the owners. If no file has `_nohash_` in its name, there are no owners. A clip may have any rate from
+4 to 384 kHz, any number of channels, and integer or float samples. It becomes one second of mono at 16 kHz: a shorter
+clip is padded, and a longer one gives its loudest second.
+
+The model gets a frame of 25 ms for every 10 ms, standardised by the training set. A frame is 40 Mel-frequency cepstral
+coefficients (MFCCs). With `speech-commands:mel` it is the log power in 128 Mel bands, from a DFT of 1,024 points. Those
+two numbers are from TimelyFL's light keyword model (arXiv 2304.06947). The rest is our choice, and the same for both
+inputs: a Hann window, and triangular bands on HTK's Mel scale from 20 Hz to 8 kHz.
+"""
 
 import struct
 import warnings

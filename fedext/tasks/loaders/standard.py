@@ -1,4 +1,9 @@
-"""The standard image sets: from a folder of their published files, or else downloaded by torchvision."""
+"""`digits` comes with scikit-learn. MNIST, Fashion-MNIST, CIFAR-10 and CIFAR-100 are read from `--data-dir`.
+
+For the first two, that folder holds the four idx files, gzipped or not. For CIFAR it holds the unpacked Python or
+binary version. The Python batches are read without unpickling them, so they cannot run code. Without `--data-dir`, the
+files are downloaded into `./data`, which needs [torchvision](docs/how-to/install.md).
+"""
 
 import gzip
 import math

@@ -1,11 +1,15 @@
-"""synthetic(alpha, beta) of Li et al., "Federated Optimization in Heterogeneous Networks" (arXiv 1812.06127).
+"""This is the data of FedProx (Li et al., "Federated Optimization in Heterogeneous Networks", arXiv 1812.06127).
 
-Owner k has int(lognormal(4, 2)) + 50 examples. With the second argument of N a standard deviation, as in their code:
+There are 30 owners and 10 classes, and each owner labels its inputs by a linear rule of its own. Owner k has
+int(lognormal(4, 2)) + 50 examples, of which the last tenth is for testing. With the second argument of N a standard
+deviation, as in the authors' code:
 
-    u_k ~ N(0, alpha)    W_k, b_k ~ N(u_k, 1)    y = argmax(W_k x + b_k)
-    B_k ~ N(0, beta)     v_k ~ N(B_k, 1)         x_j ~ N(v_kj, j^-0.6)
+    u_k ~ N(0, ALPHA)    W_k, b_k ~ N(u_k, 1)    y = argmax(W_k x + b_k)
+    B_k ~ N(0, BETA)     v_k ~ N(B_k, 1)         x_j ~ N(v_kj, j^-0.6)
 
-In the IID version all owners share W, b ~ N(0, 1), and v_k = 0.
+So `BETA` sets how far the owners' inputs lie apart. `ALPHA` shifts all ten scores of an owner alike, and therefore
+changes no label. Only in `synthetic:iid` do all owners share one rule, with W, b ~ N(0, 1) and v_k = 0. The seed is
+fixed, and the draws are not those of the paper's files.
 """
 
 import math

@@ -1,4 +1,13 @@
-"""Text files, each of which is one owner's, from which to predict the next character or the next word."""
+"""With `--dataset text`, the model predicts each next character of your text files.
+
+`--data-dir` is one file, or a folder with `.txt` files at any depth. Each file is one owner. It is cut into windows of
+81 characters that do not overlap, and its last fifth is for testing. A file that is shorter than one window is left
+out, with a warning. The classes are the characters that occur. A [pretrained model](docs/reference/pretrained.md#text)
+predicts the words of each line instead.
+
+UTF-8, and UTF-16 with a byte order mark, give the same data, as do all line ends and both Unicode forms of accents. A
+file in neither encoding is read as Windows-1252, with a warning.
+"""
 
 import sys
 from pathlib import Path
