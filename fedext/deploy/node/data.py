@@ -1,7 +1,26 @@
-"""The data that a device trains on, as its node config names it."""
+"""`data` in a device's `node.toml` says what the device trains on. Paths are taken from the device's bundle.
+
+The data must be of the same kind as the experiment's `dataset`, on whose test set the server evaluates. That data set
+fixes the shape of an input and the number of classes, and examples that do not fit them are refused.
+
+- **`data = "own.csv"`** is the device's own rows of [a table](docs/reference/tables.md#on-a-device).
+- **`data = "FOLDER"`** holds files that are laid out as [the experiment's `data-dir`](docs/reference/data.md). They
+  get the server's scaling, and its numbers for classes or characters. A class or character that the server's data
+  lacks is refused. A folder of images or speech needs at least two classes, and images must come out in the server's
+  size and number of channels. For `leaf` and `text`, one file will do.
+- **`data = "own.npz"`** holds the arrays `x`, of floats that are scaled as the server's data, and `y`, of integers.
+  `x_test` and `y_test` are optional, and serve federated evaluation.
+- **`data = "module:function"`** calls a function without arguments, from a module that is in the bundle or installed.
+  It returns a PyTorch data set of pairs (tensor, label), or a tuple of two for training and testing.
+- **`data = "partition"`** is the device's share of the experiment's data set, exactly as in a simulation.
+  `partition-id` says which share, and `data-dir` names the local copy. New bundles have this value, for rehearsals.
+
+A fifth of a table is held out for federated evaluation, and so is a fifth of a folder that brings no test set. Nothing
+is held out of a `.npz` file, or of what a function returns.
+"""
 
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,7 +36,8 @@ from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
 from fedext.tasks import datasets
-from fedext.tasks.data import REGRESSION, refuse_too_large
+from fedext.tasks.data import REGRESSION, is_pair, refuse_too_large
+from fedext.tasks.encoding import is_same_shape, means_and_sds, numbered
 from fedext.tasks.loaders.leaf import leaf
 from fedext.tasks.references import resolve, search_in
 from fedext.tasks.table import read_device_table
@@ -26,6 +46,8 @@ from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
 
 TrainAndTest: TypeAlias = tuple[Any, Any]
+
+_SINGLE_FILES = {"leaf": ".json", "text": ".txt"}  # where one file may stand for the folder
 
 
 def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest:
@@ -37,7 +59,7 @@ def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
         return _own_partition(brief, node_config)
     if (path := Path(source).expanduser()).exists() and path.suffix != ".npz" and "text" in brief.encoding:
         loaded = _read_texts(path, brief)
-    elif path.is_dir() or (path.is_file() and path.suffix.lower() == ".json" and brief.dataset == "leaf"):
+    elif path.is_dir() or (path.is_file() and path.suffix.lower() == _SINGLE_FILES.get(brief.dataset)):
         loaded = _read_folder(path, brief)
     elif path.is_file() and is_table(source):
         loaded = read_device_table(path, brief.encoding)
@@ -104,26 +126,13 @@ def _recoded(
     if ("characters" in own) != ("characters" in wanted):
         raise SettingError(f"Only one of {source} and the server's data is text. Give this device the same kind.")
     if "characters" in wanted:
-        tokens = _positions(own["characters"], wanted["characters"], "character", source)
+        tokens = numbered(own["characters"], wanted["characters"], "character", source)
         return TensorDataset(tokens[inputs], tokens[targets])
     if len(own["means"]) != len(wanted["means"]):
         raise SettingError(f"{source} has {len(own['means'])} channels, and the server's data {len(wanted['means'])}.")
-    # There is a mean for each channel or feature, or else for each band or coefficient of speech.
-    shape = (-1, *[1] * (inputs.ndim - 2)) if len(own["means"]) == inputs.shape[1] else (-1, 1)
-    mean, sd, new_mean, new_sd = (
-        torch.tensor(encoding[key]).view(shape) for encoding in (own, wanted) for key in ("means", "sds")
-    )
-    classes = _positions(own["classes"], wanted["classes"], "class", source)
+    (mean, sd), (new_mean, new_sd) = means_and_sds(own, inputs), means_and_sds(wanted, inputs)
+    classes = numbered(own["classes"], wanted["classes"], "class", source)
     return TensorDataset((inputs * sd + mean - new_mean) / new_sd, classes[targets])
-
-
-def _positions(names: Sequence[str], among: Sequence[str], kind: str, source: object) -> torch.Tensor:
-    position = {name: index for index, name in enumerate(among)}
-    for name in (name for name in names if name not in position):
-        raise SettingError(
-            f"{source} has the {kind} {name!r}, which the server's data lacks. Remove it, or add it there."
-        )
-    return torch.tensor([position[name] for name in names])
 
 
 def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
@@ -151,8 +160,7 @@ def _read_npz(path: Path, brief: Brief) -> TrainAndTest:
             raise SettingError(
                 f"{path}: x{suffix} must be finite floats, scaled as the server's data, and y{suffix} integers."
             )
-        fits = [size for size in x.shape[1:] if size > 1] == [size for size in brief.input_shape if size > 1]
-        inputs = x.reshape(len(x), *brief.input_shape) if fits else x
+        inputs = x.reshape(len(x), *brief.input_shape) if is_same_shape(x.shape[1:], brief.input_shape) else x
         sets.append(TensorDataset(torch.from_numpy(inputs), torch.from_numpy(y.astype(np.int64))))
     return sets[0], sets[1] if len(sets) > 1 else []
 
@@ -170,8 +178,7 @@ def _call(reference: str) -> TrainAndTest:
 
 
 def _refuse_misfit(dataset: Any, brief: Brief, source: str) -> None:
-    example = dataset[0]
-    if not (isinstance(example, tuple | list) and len(example) == 2 and isinstance(example[0], torch.Tensor)):
+    if not is_pair(example := dataset[0]):
         raise SettingError(f"Each example of {source} must be a pair (tensor, label), as in a TensorDataset(x, y).")
     inputs, label = example
     if list(inputs.shape) != brief.input_shape:

@@ -1,4 +1,23 @@
-"""Data in the JSON layout of LEAF (Caldas et al., arXiv 1812.01097), whose users are the owners."""
+"""`--dataset leaf` reads the JSON layout of the LEAF benchmark (Caldas et al., arXiv 1812.01097):
+
+    {"user_data": {"ann": {"x": ["What a day!", "Never again."], "y": [1, 0]}}}
+
+`--data-dir` is one file, a folder of `.json` files, or a folder with `train` and `test` (or else `val`). The users are
+the owners, and a user who is in several files is one owner. The keys `users` and `num_samples` are not read. The task
+follows from what each `x` and `y` is:
+
+- **Numbers and a class**, as in FEMNIST and Synthetic, are classified. The inputs are standardised, and 784 numbers
+  become an image of 1 x 28 x 28.
+- **A text of fixed length and its next character**, as in Shakespeare, make the task of
+  [`text`](docs/reference/data.md#text). Every position is scored, where LEAF scores only the last. Since the windows
+  overlap, a fifth that has to be held out is each user's last.
+- **A text and a class**, as in Sentiment140, are classified by a [pretrained model](docs/reference/pretrained.md#text).
+  `x` may also be five fields that end in the text.
+- **A text whose `y` is an object, null or absent**, as in Reddit, has its next words predicted by a pretrained model.
+  `x` may also be lists of words, which are joined without `<BOS>`, `<EOS>` and `<PAD>`.
+
+CelebA, whose `x` names an image file, cannot be read.
+"""
 
 import json
 from collections import Counter
@@ -15,6 +34,7 @@ from torch import Tensor
 from fedext.core.errors import SettingError, cause_in
 from fedext.tables.names import lookalikes
 from fedext.tasks.data import HELD_OUT, MAX_CLASSES, Data, Indices, hold_out_each, refuse_too_large, standardised
+from fedext.tasks.encoding import numbered
 from fedext.tasks.loaders.folders import existing, files_under, read_text, subfolders
 from fedext.tasks.loaders.text import from_windows
 from fedext.tasks.tokens import Tokenizer
@@ -150,14 +170,11 @@ def _labels(parts: list[list[_Example]], classes: Sequence[Any], source: object)
     found = sorted({name for own in names for name in own})
     if pair := lookalikes(map(str, found)):
         log.warning("%s has both %r and %r as y, which count as different.", source, *pair)
-    number_of = {name: number for number, name in enumerate(classes or found)}
-    for name in (name for name in found if name not in number_of):
-        raise SettingError(
-            f"{source} has the class {name!r}, which the server's data lacks. Remove it, or add it there."
-        )
-    if not 2 <= len(number_of) <= MAX_CLASSES:
-        raise SettingError(f"{source} has {len(number_of)} different y. It takes 2 to {MAX_CLASSES:,} classes.")
-    return [torch.tensor([number_of[name] for name in own]) for own in names], list(number_of)
+    known = list(classes or found)
+    labels = [numbered(own, known, "class", source) for own in names]
+    if not 2 <= len(known) <= MAX_CLASSES:
+        raise SettingError(f"{source} has {len(known)} different y. It takes 2 to {MAX_CLASSES:,} classes.")
+    return labels, known
 
 
 def _windows(part: list[_Example], length: int, source: object) -> Any:

@@ -1,4 +1,13 @@
-"""Text files, each of which is one owner's, from which to predict the next character or the next word."""
+"""With `--dataset text`, the model predicts each next character of your text files.
+
+`--data-dir` is one file, or a folder with `.txt` files at any depth. Each file is one owner. It is cut into windows of
+81 characters that do not overlap, and its last fifth is for testing. A file that is shorter than one window is left
+out, with a warning. The classes are the characters that occur. A [pretrained model](docs/reference/pretrained.md#text)
+predicts the words of each line instead.
+
+UTF-8, and UTF-16 with a byte order mark, give the same data, as do all line ends and both Unicode forms of accents. A
+file in neither encoding is read as Windows-1252, with a warning.
+"""
 
 import sys
 from pathlib import Path
@@ -10,7 +19,7 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from fedext.core.errors import SettingError
-from fedext.tasks.data import HELD_OUT, Data, Indices, refuse_too_large
+from fedext.tasks.data import HELD_OUT, Data, Indices, hold_out_each, refuse_too_large
 from fedext.tasks.loaders.folders import existing, files_under, read_text
 from fedext.tasks.tokens import Tokenizer
 from fedext.wire.flower import log
@@ -56,9 +65,9 @@ def from_windows(parts: list[NDArray[np.uint32]], owners: list[Indices], source:
 
 def _last_fifths(by_owner: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[Indices]]:
     """Return what is kept and what is held out, and the owners of both."""
-    parts = list(zip(*(np.split(own, [len(own) - len(own) // HELD_OUT]) for own in by_owner), strict=True))
-    owners: list[Indices] = [np.repeat(np.arange(len(part)), [*map(len, part)]) for part in parts]
-    return [np.concatenate(part) for part in parts], owners
+    examples, owners = np.concatenate(by_owner), np.repeat(np.arange(len(by_owner)), [*map(len, by_owner)])
+    parts = hold_out_each(len(examples), owners, in_order=True)
+    return [examples[rows] for rows in parts], [owners[rows] for rows in parts]
 
 
 def _windows(path: Path) -> NDArray[np.uint32]:
