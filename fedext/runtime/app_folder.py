@@ -20,7 +20,7 @@ _TIME = re.compile(r"20\d\d\D?\d\d\D?\d\d\D?\d\d\D?\d\d(\D?\d\d)?")
 _starts: WeakKeyDictionary[Grid, int] = WeakKeyDictionary()  # a ServerApp may start several strategies
 
 
-def with_folder(settings: RunSettings, grid: Grid) -> RunSettings:
+def with_folder(settings: RunSettings, grid: Grid, is_private: bool) -> RunSettings:
     """Give a run in real time the folder that the environment names, or under `flwr run` a new one.
 
     The named folder is always resumed, also where the app itself passes it, or one inside it, as `out`.
@@ -28,13 +28,13 @@ def with_folder(settings: RunSettings, grid: Grid) -> RunSettings:
     named = os.getenv(OUT_VARIABLE)
     if settings.out is not None:
         is_inside = named and Path(settings.out).resolve().is_relative_to(Path(named).resolve())
-        return _resuming(settings, Path(settings.out)) if is_inside else settings
+        return _resuming(settings, Path(settings.out), is_private) if is_inside else settings
     if named == "" or not (base := Path(named) if named else _new_folder(grid)):
         return settings
     _starts[grid] = number = _starts.get(grid, 0) + 1
     folder = base.resolve() if number == 1 else base.resolve() / f"start-{number}"
     log.info("The run folder is %s. See it with: fedext report FOLDER", folder)
-    return _resuming(settings, folder)
+    return _resuming(settings, folder, is_private)
 
 
 def _new_folder(grid: Grid) -> Path | None:
@@ -49,9 +49,10 @@ def _new_folder(grid: Grid) -> Path | None:
     return folder
 
 
-def _resuming(settings: RunSettings, folder: Path) -> RunSettings:
+def _resuming(settings: RunSettings, folder: Path, is_private: bool) -> RunSettings:
     has_begun = (folder / EVENTS_FILE).exists()
-    settings = replace(settings, out=folder, resume=settings.resume or has_begun, log_train_metrics=True)
+    logs_metrics = settings.log_train_metrics or not is_private  # privacy refuses a run that logs them
+    settings = replace(settings, out=folder, resume=settings.resume or has_begun, log_train_metrics=logs_metrics)
     if not (folder / RUN_FILE).exists():
         return settings
     stored = read_json(folder / RUN_FILE, FORMAT_VERSION).get("settings", {})

@@ -142,7 +142,9 @@ class EventStrategy(Steered[State]):
             raise RunError("This strategy is running already. Make one strategy object for each run.")
         refuse_saved_file(records.decode(initial_arrays))
         clock = grid if isinstance(grid, ClockedGrid) else WallClock(grid, timeout)
-        self._loop = Loop(self, grid, clock, with_folder(settings, grid) if is_real(clock) else settings)
+        if is_real(clock):
+            settings = with_folder(settings, grid, is_private=self.promised_privacy is not None)
+        self._loop = Loop(self, grid, clock, settings)
         try:
             with flower.server_identity():
                 return self._loop.drive()
