@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import FedAvg
 from fedext import Fleet
 from fedext.core.errors import RunError
 from fedext.fleet import Availability
-from fedext.runtime.ledger import MAX_FAILURES_IN_A_ROW
+from fedext.runtime.streak import MAX_FAILURES_IN_A_ROW
 from fedext.strategies import AsyPFL, EventStrategy, FedAsync, FedBuff, FedOpt, Send, Stop, TimelyFL, Timer, Version
 from tests.helpers import assert_lawful, client, play, record
 from tests.strategies.contenders import CONFIG, MODEL, obedient
