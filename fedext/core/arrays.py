@@ -91,16 +91,29 @@ def norm(arrays: Iterable[Tensor]) -> float:
 
 @dataclass(frozen=True)
 class Layout:
-    """The arrays of a model that are not weights.
+    """Some of a model's arrays are not weights, and a strategy must not step them as it does the others.
 
-    `statistics` are averaged, because a stale delta or an optimiser could make a variance negative.
-    `carried` arrays (counters, flags, masks that hold infinities) allow no arithmetic, so the latest
-    arrival's values are kept. `variances` are the statistics that must not be negative.
+    fedext sorts the arrays when a run starts, and lists the result in the opening summary of Flower's log. Every array
+    keeps its name, shape and dtype, and sums are made in double precision.
+
+    - **Running statistics**, such as batch norm's means and variances, become the mean over a version's updates,
+      because a stale update or a server optimiser could make a variance negative. If a reply holds a negative variance,
+      the value that its node was sent counts instead.
+    - **Integers, booleans and arrays that start with infinities**, such as counters and masks, allow no arithmetic.
+      They take the values of the latest update.
+
+    Statistics are recognised by the names that PyTorch, Keras and Flax give them. Where arrays have only numbers, as in
+    a `NumPyClient`'s list, they are recognised by PyTorch's order of mean, variance and counter. Nothing marks them in
+    Keras's `get_weights()`, so there their values must tell: among neighbouring vectors of one length, zeros followed
+    by ones, or in a trained model a last vector with no negative entry.
+
+    Check the summary if your model is unusual, and add what is missing with the argument `statistics`. A weight that is
+    taken for a statistic is averaged, and still learns.
     """
 
     statistics: frozenset[str]
-    carried: frozenset[str]
-    variances: frozenset[str] = frozenset()
+    carried: frozenset[str]  # taken from the latest update
+    variances: frozenset[str] = frozenset()  # the statistics that must not be negative
 
     @classmethod
     def of(cls, model: Arrays, statistics: Collection[str | int] = ()) -> "Layout":

@@ -11,7 +11,15 @@ from fedext.core.events import Receipt, Update
 class Buffer:
     """Running sums of updates, which take one model's memory however many are added.
 
-    Sums are kept per array and in double precision, so updates may cover different arrays.
+    Sums are kept for each array and in double precision, so updates may cover different arrays. With the `weight` and
+    `discount` that were given to `add`, and each update's `delta()`, `mean_delta(scale)` is:
+
+        scale * sum(weight * discount * delta) / sum(weight)
+
+    Attributes
+    ----------
+    receipts
+        Those of the updates that have been added, for a `Version`. `len(buffer)` is their number.
     """
 
     receipts: list[Receipt] = field(default_factory=list)
@@ -29,7 +37,7 @@ class Buffer:
         return True
 
     def add(self, update: Update, weight: float = 1.0, discount: float = 1.0) -> None:
-        """Add weight * discount * delta."""
+        """Add an update to the sums. Its running statistics get the `weight`, but not the `discount`."""
         self.receipts.append(update.receipt)
         if weight == 0:
             return
@@ -45,7 +53,7 @@ class Buffer:
         """No more updates will come, of the `size` that were wanted. A private buffer now adds its noise."""
 
     def mean_delta(self, scale: float = 1.0) -> dict[str, Tensor]:
-        """Return the summed deltas over the summed weights. Discounts are not divided out."""
+        """Return the step to subtract from each weight of the model. Discounts are not divided out."""
         return {name: total * (scale / self.weights[name]) for name, total in self.deltas.items()}
 
     def unstepped(self) -> dict[str, Tensor]:
@@ -72,11 +80,43 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Aggregator:
-    """The mean. Another rule derives from this, and makes a `Buffer` of its own kind: a dataclass of plain data."""
+    """The rule by which several updates become one step. This class is the mean.
+
+    For another rule, derive a frozen dataclass from it, and have `new_buffer` return a `Buffer` of your own kind. That
+    must be a dataclass of plain data, so that checkpoints can hold it. Its `mean_delta()` is the step, and its
+    `unstepped()` gives the [other arrays](docs/reference/strategies.md#arrays-that-are-not-weights). FedBuff and FADAS
+    also wait until its `is_ready` is true, while a round closes with what it has.
+
+    FedBuff, FADAS, FedOpt, AdaptiveFedProx and TimelyFL take an `aggregator`. The other strategies weigh each update by
+    a rule of their own, and refuse one.
+
+    Examples
+    --------
+    >>> from dataclasses import dataclass
+    >>> from fedext.strategies import Aggregator, Buffer, FedOpt
+    >>> @dataclass
+    ... class Halving(Buffer):
+    ...     def mean_delta(self, scale=1.0):
+    ...         return super().mean_delta(scale / 2)
+    >>> @dataclass(frozen=True)
+    ... class HalfSteps(Aggregator):
+    ...     def new_buffer(self):
+    ...         return Halving()
+    >>> type(FedOpt(aggregator=HalfSteps()).new_buffer()).__name__
+    'Halving'
+
+    Notes
+    -----
+    To take an aggregator in a strategy of your own, set `takes_aggregator = True` in its class, and get each buffer
+    from `self.new_buffer()`. One that steps only along `mean_delta()` may set `takes_privacy = True` too, if it calls
+    `buffer.seal(run.secret, size)` first.
+    """
 
     @property
     def nodes_needed(self) -> int:
+        """How many nodes must be online before the run starts."""
         return 1
 
     def new_buffer(self) -> Buffer:
+        """Return an empty buffer."""
         return Buffer()

@@ -2,7 +2,20 @@
 
 
 class FedextError(Exception):
-    """Base class of the errors below."""
+    """The base class of every error that fedext raises on purpose. Its message says what to change.
+
+    The error for a bad argument, option or input file is also a `ValueError`. The error for a run that cannot go on is
+    also a `RuntimeError`.
+
+    Examples
+    --------
+    >>> from fedext import FedextError, Target
+    >>> try:
+    ...     Target("accuracy")
+    ... except FedextError as error:
+    ...     print(isinstance(error, ValueError), error)
+    True Give a Target either at_least or at_most.
+    """
 
 
 class SettingError(FedextError, ValueError):

@@ -15,7 +15,21 @@ from fedext.core.stored import plain
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """The server's own record of a request. `version` is that of the model sent."""
+    """The server's own record of one training request.
+
+    Attributes
+    ----------
+    id
+        Its number in the event log.
+    node
+        The node that it was sent to.
+    version
+        The version of the model that was sent.
+    sent_at
+        When it was sent.
+    steps
+        The request's `local-steps`, or None.
+    """
 
     id: int
     node: int
@@ -37,9 +51,24 @@ class Receipt:
 class Update:
     """A reply that has passed every check.
 
-    `arrays` is the trained model and `base` the one that the node started from; both are read-only.
-    `staleness` counts the versions made between dispatch and arrival, and `seconds` the time.
-    `attachments` holds what the task collected, and `gradient` the one of that name, or else nothing.
+    Attributes
+    ----------
+    arrays
+        The trained model, read-only.
+    base
+        The model that the node started from, read-only.
+    examples
+        The node's number of examples.
+    staleness
+        How many versions were made between the task's dispatch and this arrival.
+    seconds
+        How long the task took.
+    attachments
+        What the task collected, as {attachment: {name: array}}.
+    gradient
+        The attachment of that name, or an empty mapping.
+    receipt
+        The update without its arrays: its `task` and its `metrics`. It is cheap to keep until a `Version` names it.
     """
 
     receipt: Receipt
@@ -54,10 +83,12 @@ class Update:
 
     @property
     def task(self) -> Task:
+        """The task that this answers."""
         return self.receipt.task
 
     @property
     def node(self) -> int:
+        """The node that sent it."""
         return self.receipt.task.node
 
     @property
@@ -120,16 +151,16 @@ class Send:
     steps
         The exact number of optimiser steps. None leaves that to the config and the client.
     instructions
-        Config entries that the reply must repeat in its metrics, to confirm that they were followed.
-        A list is confirmed by its length.
+        Config entries that the reply must [confirm](docs/reference/message-keys.md#confirming-an-instruction).
     config
         Config entries that need no confirmation.
     reports
         Further metrics that the reply must hold.
     returns
-        The names of the arrays to upload. None means all of them.
+        The names of the arrays that the reply must hold. None means all of them. This does not tell the client, so add
+        an instruction that does, such as `frozen-arrays`.
     attachments
-        Arrays to send beside the model, as {attachment: {name: array}}. They are charged as the model's bytes are.
+        Arrays to send beside the model, as {attachment: {name: array}}.
     collects
         The attachments that the reply must hold, each with an array for every floating-point one that it uploads.
     time_limit
@@ -168,7 +199,15 @@ class Send:
 
 @dataclass(frozen=True, slots=True)
 class Timer:
-    """Have `on_timer` called with `key` at time `at`, after any reply that arrives at that instant."""
+    """Have `on_timer` called, after any reply that arrives at the same instant.
+
+    Parameters
+    ----------
+    at
+        A time that has not passed, such as `run.now + 5`. It is not a delay.
+    key
+        What `on_timer` is given, to tell several timers apart.
+    """
 
     at: float
     key: int = 0
@@ -176,9 +215,17 @@ class Timer:
 
 @dataclass(frozen=True, slots=True)
 class Version:
-    """Make the next model from the updates in `receipts`.
+    """Make the next model.
 
-    `arrays` holds those that change, in any precision: they are cast back to the model's dtypes.
+    Parameters
+    ----------
+    arrays
+        The arrays that change, by name and in any precision. They are cast back to the model's dtypes. NaN or infinity
+        in a weight ends the run.
+    receipts
+        The `receipt` of each update that went into them.
+    note
+        JSON values for the event log.
     """
 
     arrays: Arrays
@@ -193,13 +240,13 @@ class Version:
 
 @dataclass(frozen=True, slots=True)
 class Drop:
-    """Never apply the update that has just arrived."""
+    """Never apply the update that has just arrived. The `reason` goes into the event log."""
 
     reason: str
 
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    """End the run."""
+    """End the run. The `reason` becomes the result's `stop_reason`."""
 
     reason: str

@@ -1,8 +1,36 @@
-"""Keys of a request's config and a reply's metrics. docs/clients.md gives their meaning.
+"""A strategy puts these instructions into a request's config. A client confirms each, unless the entry says not.
 
-Most keys concern only a strategy and a client. One that also concerns those who carry the message is declared in
-`DECLARED`, and the loop, the clocks and the translation for NumPyClients know it from there alone.
+- **`local-steps`**: do exactly this many optimiser steps, cycling through the data. FedCompass, TimelyFL, AsyPFL,
+  FedADM and DelayedNesterov set it, and so does AdaptiveFedProx with `round_seconds`.
+- **`proximal-mu`** (AdaptiveFedProx, FedADM, FedAsync, FedNova): add `(mu / 2) * |x - w|^2` to the loss, where x is the
+  model being trained and w a copy of the one received.
+- **`measure-start`** (AdaptiveFedProx; optional, and not confirmed): report **`start-loss`**, the loss of the model
+  received on all the node's data. Report that work too, as a number of examples trained on, in `extra-examples`.
+- **`probe`** (TimelyFL): train, but upload no arrays. Report **`epoch-steps`**, the steps in one pass over the data.
+- **`frozen-arrays`** (TimelyFL): neither change nor upload the arrays in this list.
+- **`stop-seconds`** (TimelyFL, in real time; optional, and not confirmed): stop computing after this long, and report
+  the `local-steps` that were done.
+- **`measure-ends`** (FedADM): take the plain loss and its gradient on one batch before and after the task, with dropout
+  off. Report `start-loss`, the absolute **`loss-change`**, and as **`gradient-change`** the norm of the gradients'
+  difference.
+- **`send-gradient`** (FedADM): also upload the first of those gradients, as the attachment `gradient`.
+- **`add-correction`** (Scaffold): add the attachment `correction` to each gradient. Report `local-steps`, and the
+  learning rate as **`step-rate`**.
+- **`measure-reach`** (FedNova; not confirmed): report `local-steps`. Optionally report **`reach`**, which is how far
+  those steps would move a weight whose gradient is 1, divided by the learning rate.
+- **`measure-utility`** (Oort; optional, and not confirmed): report **`utility`**, the number of examples trained on
+  times the root of their mean squared loss.
+- **`lr-scale`** (AsyPFL): multiply the learning rate by this.
+- **`personal-lambda`**, **`personal-lr-scale`**, **`fisher-examples`** (AsyPFL): train a
+  [personal model](docs/algorithms/asypfl.md) with these settings.
+- **`evaluate-personal`** (AsyPFL, in an evaluation request; not confirmed): also report `personal-accuracy` and
+  `personal-loss`.
+- **`train-alone`** (the reference run `alone`): train a model of the node's own in the place of the one that is sent,
+  and keep it as the personal model.
 """
+
+# Most keys concern only a strategy and a client. One that also concerns those who carry the message is declared in
+# `DECLARED`, and the loop, the clocks and the translation for NumPyClients know it from there alone.
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -136,7 +164,14 @@ def uploaded(config: Mapping[str, Any], names: Collection[str]) -> list[str]:
 
 
 def collected(config: Mapping[str, Any], model: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-    """Return the further arrays of the reply, in order: for the name of each, its attachment and its model's array."""
+    """An attachment is a set of arrays that travels beside the model, each under the name `ATTACHMENT/NAME`.
+
+    Those that a strategy sends come in a second ArrayRecord, called `attachments`. Those that it wants back are listed
+    in the config under **`collects`**. The reply then holds, in its one ArrayRecord and after the model's arrays, an
+    `ATTACHMENT/NAME` for each floating-point array that it uploads. A `NumPyClient` can upload attachments, but not
+    receive any.
+    """
+    # Returns the further arrays of the reply, in order: for the name of each, its attachment and its model's array.
     declared = [one.collects for key, one in DECLARED.items() if one.collects and config.get(key)]
     return {
         f"{attachment}/{name}": (attachment, name)

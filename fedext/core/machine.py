@@ -19,12 +19,36 @@ State = TypeVar("State")
 
 @dataclass
 class Run:
-    """The run as a strategy sees it. The loop keeps it current; a strategy only reads it.
+    """The run as a strategy sees it. The loop keeps it current, and a strategy only reads it.
 
-    `config` is the training config, over the run config. `running` counts the tasks that are awaited, and `seen`
-    the nodes that have ever been online, less those known to have no examples.
-    `last_version` and `last_time` are the run's limits, where it has them. `resting` holds the nodes that sit
-    some versions out, and `selection` the state of the `selector`.
+    Attributes
+    ----------
+    now
+        Seconds since the start.
+    version
+        The number of the current version.
+    model
+        That version's arrays by name, read-only.
+    config
+        The training config, over the run config.
+    online
+        The nodes that are online, as a collection of ids.
+    idle
+        Those of them that can be given a task.
+    running
+        How many tasks are awaited.
+    seen
+        How many nodes have ever been online, less those known to have no examples.
+    resting
+        The nodes that sit some versions out.
+    rng
+        A `random.Random` that the run's seed fixes.
+    last_version
+        The run's `num_rounds`, or None.
+    last_time
+        The run's `max_seconds`, or None.
+    selection
+        The state of the strategy's selector.
     """
 
     model: Arrays
@@ -55,6 +79,7 @@ class Run:
 
     @property
     def free_slots(self) -> int:
+        """How many more tasks may start: `concurrency` less `running`."""
         return self.concurrency - self.running
 
     def secret(self) -> int:
@@ -78,9 +103,21 @@ class Run:
 
 
 class Machine(ABC, Generic[State]):
-    """An algorithm. After each event one `on_` method is called, and then `assign`.
+    """An algorithm is a state machine: it is told what has happened, and answers with decisions.
 
-    It owns no clock, thread, Grid or generator. All that changes during a run is kept in `state`.
+    To write one, derive a dataclass from `EventStrategy[YourState]`, and give it `initial_state`, `on_update` and
+    whichever other methods below it needs. After each event one `on_` method is called, and then `assign`. A node that
+    joins or leaves has no method, and shows in `run.online` and `run.idle`.
+
+    - Keep all that changes in `self.state`, as [plain data](docs/reference/checkpoints.md#what-is-saved-of-a-strategy),
+      and checkpoints need no code.
+    - Take the time from `run.now` and randomness from `run.rng`, and do not rely on the order of a set. Otherwise a
+      seed no longer fixes the run.
+    - To take the argument `concurrency`, declare the field `concurrency: int | None = None`. The
+      [other shared arguments](docs/reference/strategies.md#arguments) are inherited. To check your own, override
+      `__post_init__` and call `super()`.
+    - If a task does more than plain steps, declare that with the
+      [cost keys](docs/reference/message-keys.md#the-cost-of-a-task).
     """
 
     state: State
@@ -98,7 +135,7 @@ class Machine(ABC, Generic[State]):
 
     @abstractmethod
     def initial_state(self, run: Run) -> State:
-        """Return the state of a new run, as plain data. The first nodes are online by now."""
+        """Return the first value of `self.state`. The first nodes are online by now."""
 
     def assign(self, run: Run) -> Iterable[Send | Timer | Stop]:
         """Decide who trains now. By default, idle nodes drawn at random fill the free slots."""
@@ -106,18 +143,18 @@ class Machine(ABC, Generic[State]):
 
     @abstractmethod
     def on_update(self, run: Run, update: Update) -> Version | Drop | None:
-        """A valid update has arrived. Return None to hold it for a later version."""
+        """A valid update has arrived. Return a `Version`, a `Drop`, or None to hold it for a later version."""
 
     def on_failure(self, run: Run, task: Task) -> Version | None:
         """A task has raised, timed out, lost its node, or sent a bad or empty reply. No update will follow."""
         return None
 
     def on_timer(self, run: Run, key: int) -> Version | None:
-        """A timer has fired."""
+        """The `Timer` with this `key` has fired."""
         return None
 
     def on_end(self, run: Run) -> Version | None:
-        """Time is up: the last chance to apply what is held."""
+        """`max_seconds` has come, and this is the last chance to apply what is held. No other limit calls it."""
         return None
 
     def on_evaluation(self, version: int, model: Arrays, metrics: Mapping[str, Any]) -> None:

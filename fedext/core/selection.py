@@ -53,17 +53,35 @@ class NodeSet:
 
 @dataclass(frozen=True)
 class Selector:
-    """Draws uniformly. Another rule derives from this, and keeps what it learns in `run.selection`, as plain data."""
+    """The rule by which idle nodes get work. It answers a strategy's calls of `run.draw`, and this class draws
+    uniformly.
+
+    For another rule, derive a frozen dataclass from it. Keep what it learns in `run.selection`, as plain data, so that
+    checkpoints hold it, and take any randomness from `run.rng`. A rule that learns nothing can be a function
+    `(nodes, count, run)` that returns up to `count` of the idle `nodes`.
+
+    Examples
+    --------
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedOpt, Selector
+    >>> class LowestIds(Selector):
+    ...     def select(self, run, count, excluding):
+    ...         return sorted(set(run.idle) - set(excluding))[:count]
+    >>> strategy = FedOpt(concurrency=2, selector=LowestIds())
+    >>> simulate_timing(strategy, 1000, Fleet.equal(9), train_config={"local-steps": 1}, num_rounds=5).contributors
+    {0, 1}
+    """
 
     def initial_state(self) -> Any:
+        """Return the first value of `run.selection`."""
         return None
 
     def select(self, run: "Run", count: int, excluding: Collection[int]) -> list[int]:
-        """Return up to `count` of `run.idle`."""
+        """Return up to `count` of `run.idle`, and none of `excluding`."""
         return run.idle.sample(count, run.rng, excluding)
 
     def prepare(self, send: Send) -> Send:
-        """Add to a task whatever the rule needs its node to do or to report."""
+        """Return the task, with whatever the rule needs its node to do or to report."""
         return send
 
     def observe(self, run: "Run", update: Update) -> None:

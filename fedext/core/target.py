@@ -48,7 +48,23 @@ def main_metric(names: Collection[str]) -> str | None:
 
 @dataclass(frozen=True)
 class Target:
-    """`Target("accuracy", at_least=0.9)` or `Target("loss", at_most=0.3)`."""
+    """A level of one of `evaluate_fn`'s metrics, at which a run stops.
+
+    Parameters
+    ----------
+    metric
+        The metric's name. The run ends with an error if `evaluate_fn` returns no such number.
+    at_least
+        The level for a metric that should rise.
+    at_most
+        The level for one that should fall. Give exactly one of the two.
+
+    Examples
+    --------
+    >>> from fedext import Target
+    >>> Target("accuracy", at_least=0.9).is_met(0.9), Target("loss", at_most=0.3).is_met(0.4)
+    (True, False)
+    """
 
     metric: str
     at_least: float | None = field(default=None, kw_only=True)

@@ -1,4 +1,19 @@
-"""The run folder of an app that names none, as one does that has only just swapped its strategy."""
+"""A ServerApp that passes no `out` still gets a [run folder](docs/reference/run-folder.md), with checkpoints.
+
+- Under `fedext deploy` it is the command's `--out`.
+- Under `flwr run` it is `~/.flwr/fedext-runs/APP-RUNID` on the SuperLink's machine, or the same in `FLWR_HOME`. Nothing
+  removes it.
+- With a SuperLink of your own, you can name it by setting `FEDEXT_OUT` in the SuperLink's environment. An empty
+  `FEDEXT_OUT` means no folder.
+
+A second call of `start` writes to `start-2` inside that folder. A run on a virtual clock writes nothing unless it is
+given `out`, and nor does one on a Grid of your own without `FEDEXT_OUT`. In these folders the log holds the clients'
+training metrics, unless the run is under `privacy`.
+
+The folder of `--out` or `FEDEXT_OUT` is always resumed, and its run is extended if the app now has more rounds. Other
+arguments or another `train_config` [are refused](docs/reference/checkpoints.md#what-is-refused), but a date and time
+within a config's text keeps its first value. The run config and the code are not compared.
+"""
 
 import os
 import re

@@ -1,4 +1,19 @@
-"""Notices that a run's metric has collapsed, and says so once."""
+"""A run warns once if its model gets much worse, and then goes on:
+
+    Training has collapsed: accuracy has gone from 0.8 at its best to 0.1 at version 9. Try halving ...
+
+It watches the target's metric, or else an accuracy or a loss, both from `evaluate_fn` and from evaluation on the nodes.
+Under `simulate` it does so for Flower's own strategies too.
+
+- A score from 0 to 1, or an accuracy in percent, has collapsed when it is at least 10 points below its best, and has
+  lost half of that best or four fifths of its gain since the first evaluation.
+- A loss or an error has collapsed when it had halved and has lost four fifths of that gain, or when it is over three
+  times its first value.
+- Either has collapsed at once when it turns NaN or infinite.
+
+Skewed data makes deep dips, so a fall must last for five evaluations and for a fifth of all so far. For the final model
+one evaluation is enough, or three on the nodes. A run that never learns does not warn.
+"""
 
 import math
 from collections.abc import Mapping
@@ -9,7 +24,6 @@ from fedext.core.stored import Resumable
 from fedext.core.target import Target, is_accuracy, lower_is_better, main_metric
 from fedext.wire.flower import log
 
-# Skewed data makes deep dips, so a fall must last for this many evaluations, and for this share of all so far.
 _LEAST_STREAK, _STREAK_SHARE = 5, 0.2
 _LEAST_FALL = 0.1  # of a score between 0 and 1
 _GAIN_LEFT = 0.2

@@ -1,4 +1,8 @@
-"""What a run says of its progress in Flower's log."""
+"""Flower's log gets a line for each version, with the mean of its training metrics, and one for each evaluation.
+
+Versions may come by the thousand. So the lines of training and of evaluation on the nodes are thinned to one a second
+(in a simulation, one in 10 s), and one for each tenth of the run.
+"""
 
 import math
 import time
@@ -13,7 +17,7 @@ _REAL_GAP_SECONDS, _SIMULATION_GAP_SECONDS = 1.0, 10.0
 
 
 class Commentary:
-    """Versions may come by the thousand. So each kind of line comes once in a tenth of the run, or after a pause."""
+    """Holds back the latest line of each kind until it is due."""
 
     def __init__(self, settings: RunSettings, is_real: bool) -> None:
         self._settings = settings

@@ -52,6 +52,23 @@ def refuse_saved_file(model: Arrays, has_grown: bool = False) -> None:
 def make_request(
     send: Send, server_round: int, arrays: ArrayRecord, config: ConfigRecord, shared: SharedSettings
 ) -> Message:
+    """A request's config also holds your `train_config`, and what the run adds. None of these needs confirming.
+
+    - **`lr`**, **`batch-size`**, **`local-epochs`**: the usual settings of training. You may set `local-steps` too,
+      which then counts instead of the epochs. It, `local-epochs` and `batch-size` may also be spelled with underscores.
+    - **`server-round`**: the version of the model sent, plus 1. In an evaluation request it is the version itself.
+    - **`upload-compression`**, **`exact-arrays`**, **`bfloat16-arrays`**: how arrays are packed.
+      [`compression_mod`](docs/reference/compression.md) follows them, and keeps them from the app.
+    - **`frozen-digest`**: the digest of the weights that do not travel, by which a node checks that it has the same.
+    - **`task`**: a deployed experiment's data set and model.
+    - **`run-key`**, **`message-number`**: in real time, the run however often it is resumed, and the message however
+      often it is sent. `DurableState` goes by them.
+    - **`run-seconds`**: in real time, the run's time as the message was sent, for latency injection.
+    - **`virtual-device`**, **`virtual-seed`**: from a `VirtualGrid` around another Grid, the device that the node plays
+      and the task's seed, for [fedext's mods](docs/reference/flower-apps.md).
+    - **`draw-ties`**: on a virtual clock, replies at one instant come in an order drawn from the seed. Clients ignore
+      it.
+    """
     own = records.detach_record(config)
     own.update({keys.SERVER_ROUND: server_round, **send.config, **send.instructions})
     if send.steps is not None:
@@ -66,12 +83,22 @@ def make_request(
 
 
 def read_update(flight: Flight, content: RecordDict, arrived: float, run: Run, shared: SharedSettings) -> Update | None:
-    """Check a reply, raising `BadReply` or `RunError`. One from no examples is no update."""
+    """A reply holds the trained model in one ArrayRecord, and these metrics besides those that an instruction asks for.
+
+    - **`num-examples`**: the node's number of examples, which every strategy needs. A reply with 0 is no update.
+    - **`compute-seconds`**: the time spent training. TimelyFL, AsyPFL and FedADM need it, and FedCompass uses it.
+    - **`train-loss`**: the mean loss of the task's steps. AdaptiveFedProx needs it, and steers by it where there is no
+      `start-loss`.
+    - **`download-seconds`**, **`download-bytes`**, **`upload-seconds`**, **`upload-bytes`**: a
+      [warm node](docs/reference/warm-node.md) adds these, for the download of this request and for its latest upload
+      that was large enough to time. Each time is less one round trip, and a message of up to 64 kB is not timed. They
+      go into the event log, and no strategy sees them.
+    """
     task, send = flight.task, flight.send
     metrics = records.metrics_of(content)
     base = flight.base if send.returns is None else {name: flight.base[name] for name in send.returns}
     examples = read_examples(metrics, shared.weighted_by_key, task.node)
-    if not examples:
+    if not examples:  # no update, but no fault either
         return None
     check_instructions(metrics, send, flight.config)
     collected = keys.collected(flight.config, base)
@@ -139,7 +166,15 @@ def read_examples(metrics: Mapping[str, Any], key: str, node: int) -> float:
 
 
 def check_instructions(metrics: Mapping[str, Any], send: Send, sent: Mapping[str, Any]) -> None:
-    """Make sure that the node did as it was told. `sent` is the request's config."""
+    """To **confirm** an instruction, a client repeats its key and value in the reply's metrics, or a list's length.
+
+    That is how the server knows that it was followed. If a reply does not confirm one, or lacks a metric that the
+    strategy needs, the run ends with an error that names the key, since every later reply would be as useless.
+
+    A `NumPyClient` finds the keys in its `config`, with lists as JSON text and `frozen-arrays` by position. It returns
+    the arrays that it uploads in order, with attachments last.
+    """
+    # `sent` is the request's config.
     for key in [*([keys.LOCAL_STEPS] if send.steps is not None else []), *send.instructions]:
         if key not in sent:
             continue

@@ -1,4 +1,12 @@
-"""Evaluation on the nodes, beside the training."""
+"""On the nodes, evaluation goes on beside the training. It is off unless you give `fraction_evaluate`.
+
+The exception is an app under `flwr run` that gives neither that nor an `evaluate_fn`. It would have no scores at all,
+so all its nodes evaluate, as under Flower's FedAvg.
+
+One version is evaluated at a time, and the next starts only when that has ended. The final model is always evaluated.
+That waits for the tasks still running, so in real time it can overrun `max_seconds` by up to twice `timeout`.
+Evaluations that fail are left out, with one warning.
+"""
 
 from collections.abc import Iterable
 from random import Random

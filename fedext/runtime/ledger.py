@@ -1,4 +1,29 @@
-"""The tasks that are out, and how each one ends."""
+"""Each task begins with a `dispatch`, and ends in one `arrival`, `reject` or `failure`, unless the run ends first.
+
+All these events have the `node`, the `task` as a number, and the `version` of the model that was sent.
+
+- **`dispatch`**: a task is sent. It has `bytes` and `steps`, which is null if the request sets none. Where there are
+  any, it has a `note`, and under `costs` the
+  [work beyond plain steps](docs/reference/message-keys.md#the-cost-of-a-task).
+- **`arrival`**: a valid reply has come, with its `steps`, `compute_seconds`, `examples` and `bytes`.
+- **`reject`**: a bad reply has come. It has the `reason` "rejected", a `detail` and `bytes`.
+- **`failure`**: the task has failed [for another `reason`](docs/reference/strategies.md#faults). It has a `detail` and
+  `bytes`.
+- **`late`**: the reply to a task that had been given up has come, so its node is free again. It has `bytes`, and unless
+  it is an error, an arrival's measurements.
+- **`drop`**: a valid reply will not be applied, for this `reason`.
+
+An `arrival` has further fields where they apply:
+
+- `metrics` holds the client's own numbers, with `log_train_metrics=True`.
+- `queued` is the time for which the task was kept back before it was sent, or sent again.
+- `clipped_from` is the norm that was too large for `max_update_norm`.
+- `extra_examples` is work that the node reported beyond its steps.
+- `download_seconds`, `download_bytes`, `upload_seconds` and `upload_bytes` are
+  [what a warm node measured](docs/reference/message-keys.md#metrics-of-a-reply).
+"""
+
+# This module keeps the tasks that are out, and logs how each one ends.
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -22,6 +47,17 @@ _SUSPICIOUSLY_MANY_HELD = 10_000
 
 
 class Fault(StrEnum):
+    """A task that fails frees its slot for another, and the run goes on. The event log gives one of these reasons:
+
+    - `error`: the client raised an exception.
+    - `offline`: the node left or restarted.
+    - `rejected`: the reply has wrong names or shapes, NaN, infinity or a negative example count. It is never applied.
+    - `timeout`: no reply came within `timeout`. Flower cannot cancel a task, so the node gets no other until it answers
+      or, in real time, until twice the timeout has passed.
+    - `deadline`: the same, for a time limit that the strategy set for this task.
+    - `withheld`: a subclass's `aggregate_train` did not pass the reply on.
+    """
+
     ERROR = "error"
     REJECTED = "rejected"
     TIMEOUT = "timeout"
@@ -92,8 +128,8 @@ class Ledger(Resumable):
         """End a task without an update, and end the run if none is ever likely to succeed."""
         del self._open[task.id]
         self.last_failure = f"node {self._progress.name_of(task.node)}: {detail}"
-        kind = "reject" if fault is Fault.REJECTED else "failure"
-        self._log(kind, task, reason=fault.value, detail=cause_in(detail), bytes=size)
+        fields = {"reason": fault.value, "detail": cause_in(detail), "bytes": size}
+        self._log("reject" if fault is Fault.REJECTED else "failure", task, **fields)
         if fault not in self._reported and fault not in (Fault.OFFLINE, Fault.DEADLINE):
             self._reported.add(fault)
             log.warning("A task failed (%s; later ones are only in the event log) on %s", fault, self.last_failure)

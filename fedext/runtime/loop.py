@@ -174,6 +174,22 @@ class Loop(Resumable):
         self._progress.evaluate()
 
     def _resume(self) -> None:
+        """A resume restores the model, the server's optimiser, buffers, speed estimates, timers and the sampling of
+        nodes.
+
+        **A simulation** goes on as if it had never stopped. Its time, its tasks in flight and each node's
+        `context.state` are restored, so the log and the model equal those of an unbroken run.
+
+        **On real nodes**, time stands still while the server is down. Tasks in flight are sent again with the model
+        that they began from, and fail if their node is gone. The log gets a `resume` event. Its lines after the
+        checkpoint move to `undone.jsonl`, and their work is done again. `context.state` stays on the node, which loses
+        it with the Flower run unless the app has the mod [`DurableState`](docs/reference/clients.md).
+
+        There are three exceptions. AsyPFL in lockstep shortens its periods to end at `num_rounds`, so a run that is
+        extended from there differs from an unbroken one. FedADM's budget is an argument, so it cannot be extended. And
+        around another Grid, a `VirtualGrid` resumes only on the same node ids, and that runtime keeps the clients'
+        state.
+        """
         self._strategy.summary()
         flower.log.info("Resuming at version %d, after %.6g s.", self.run.version, self._progress.now)
         if is_real(self._clock):  # a simulation goes on as if it had never stopped

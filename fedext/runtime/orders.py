@@ -25,4 +25,17 @@ def wait_while_held() -> None:
 
 
 def may_change_rates() -> bool:
+    """A resume with other settings is usually a slip, but on real nodes you can change a learning rate on purpose.
+
+    Give `fedext deploy` the option `--change-rates`, or on a SuperLink of your own set `FEDEXT_CHANGE_RATES=1` in the
+    ServerApp's environment. These may then differ from the checkpoint's, and any other change is still refused:
+
+    - The clients' rates: `--lr` and `--lr-schedule`; `lr`, `learning-rate` or `learning_rate` in an app's
+      `train_config`; and the arguments `client_lr` and `personal_lr_scale`.
+    - The server's rates: `server_lr`, the `lr` of a `server_optimizer`, and FedAsync's `alpha`.
+
+    The log gets a `rates` event. From then on the new rates are the run's own, so keep giving them and leave out
+    `--change-rates`. Tasks that were in flight keep the old rate, and the server's optimiser keeps its state. A
+    simulation's rates cannot change.
+    """
     return os.getenv(RATES_VARIABLE) == "1"

@@ -1,4 +1,12 @@
-"""Which nodes are online and idle, which sit out for a while, and the bounded waits for more."""
+"""These events tell which nodes there are.
+
+- **`start`**: the run begins with these `nodes` online. `names` has what a SuperLink calls them, if anything.
+- **`join`**, **`leave`**: a `node` has come or gone. It has a `name` likewise.
+- **`pause`**: after so many `failures` in a row, a `node` gets no task for some `seconds`.
+- **`device`**: a real `node` has said which `device` it trains on, and which version of `fedext` it has.
+"""
+
+# This module knows which nodes are online and idle, which sit out for a while, and how long to wait for more.
 
 import math
 from collections.abc import Mapping
@@ -21,7 +29,14 @@ MAX_FRUITLESS_EVENTS = 100_000
 
 
 class Pool(Resumable):
-    """Keeps `run.online` and `run.idle` current."""
+    """A node that replies that it has no examples is asked again after 2, 4, 8, ... versions, as it may yet get some.
+
+    If no node has any, the run stops. If too few nodes are online to start, or none is left, the run waits for more and
+    then ends with an error. In real time it waits for `timeout`, or an hour if there is none. A simulation waits until
+    no node is to come.
+    """
+
+    # This keeps `run.online` and `run.idle` current.
 
     _saved = ("_busy", "_resting", "_empty", "_seen")
 
@@ -156,10 +171,13 @@ class Pool(Resumable):
 
 
 class Backoff(Resumable):
-    """From its second failure in a row, a node pauses for 2, 4, ... 64 times as long as that task took.
+    """A node whose tasks keep raising or being rejected is paused, from its second failure in a row.
 
-    Pauses have no unit of their own, so that a simulation with all durations doubled stays the same run.
+    It pauses for 2, 4, ... 64 times as long as that task took, and in real time for at most 10 minutes. One success
+    ends this. It is not paused if all nodes fail, or if a round cannot open without it.
     """
+
+    # Pauses have no unit of their own, so that a simulation with all durations doubled stays the same run.
 
     _saved = ("_failures", "_paused")
 

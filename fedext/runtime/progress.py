@@ -1,4 +1,17 @@
-"""Where a run stands: its time, its versions, their scores and its target."""
+"""These events tell where the run stands. Each has a `version`.
+
+- **`aggregate`**: a new version is made. `nodes`, `tasks` and `staleness` are lists with an entry for each update in
+  it. It may have a `note`, and under privacy it has the `epsilon` spent so far.
+- **`evaluate`**: `evaluate_fn` has returned these `metrics`.
+- **`federated_evaluate`**: the nodes have evaluated. `metrics` is their aggregate, and `by_node` has each one's own.
+- **`resume`**: a run on real nodes goes on from its checkpoint, and sends these `tasks` again.
+- **`rates`**: that resume has [changed a rate](docs/reference/checkpoints.md#changing-a-rate). `changes` has the old
+  and the new value of each.
+- **`end`**: the run is over, with so many updates `unapplied`. The `reason` is the result's `stop_reason`,
+  "interrupted" or "error". An error has a `detail`, and `diverged` if the model or the replies held NaN or infinity.
+"""
+
+# This module keeps a run's time, its versions, their scores and its target.
 
 import math
 from collections.abc import Callable, Mapping, Sequence

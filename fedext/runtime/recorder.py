@@ -1,4 +1,12 @@
-"""Writes down what happens in a run: to its folder, and to `on_event`."""
+"""Each event is one line of JSON in `events.jsonl`, and the same dictionary goes to `on_event`.
+
+It has a `kind`, a `time` in seconds since the start, and the fields listed below. A number that is not finite is
+written as null. In `simulate`, a `node` is the partition id and the log holds nothing of the host's clock, so equal
+runs have equal logs.
+
+A `note` is an algorithm's own state. A `detail` is an error's whole text as one line, cut to about 600 characters.
+`bytes` is what travelled, [as the virtual clock counts it](docs/reference/simulation.md).
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -8,7 +8,10 @@ from flwr.serverapp.strategy import Result
 
 @dataclass(repr=False)
 class TimedResult(Result):
-    """Flower's `Result`, keyed by version, with times in seconds since the start.
+    """Flower's `Result`, with the times of a run and the reason why it ended.
+
+    Where Flower's dictionaries of metrics are keyed by round, these are keyed by version. Times are seconds since the
+    start.
 
     Attributes
     ----------
@@ -17,17 +20,22 @@ class TimedResult(Result):
     seconds
         When the run ended.
     stop_reason
-        "num_rounds", "max_seconds", "target", "privacy", or a strategy's own reason.
+        "num_rounds", "max_seconds" or "target" for the limit that was reached, "privacy" if too few nodes may still
+        take part, "no_examples" if no node has data, or a strategy's own reason, such as FedADM's "budget".
     time_to_target
         When the first version that met the target was made. None if it was missed, or there was none.
-    updates, unapplied
-        How many updates went into the model, and how many were still held at the end.
+    updates
+        How many updates went into the model.
+    unapplied
+        How many updates the strategy still held at the end.
     evaluate_metrics_by_node
-        Each node's own metrics from federated evaluation, by version and then by node.
-    best_version, best_arrays
-        The model with the lowest loss, where the strategy keeps one, as FedADM does. `arrays` is always the latest.
+        Each node's own metrics from evaluation on the nodes, by version and then by node.
+    best_version
+        The version with the lowest loss, where the strategy keeps one, as FedADM does.
+    best_arrays
+        That version's model. `arrays` is always the latest.
     epsilon
-        Under `privacy`, what the versions so far have spent, at its delta.
+        Under `privacy`, what the versions so far have spent, at its delta. Otherwise None.
     """
 
     times: dict[int, float] = field(default_factory=dict)

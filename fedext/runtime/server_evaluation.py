@@ -1,4 +1,8 @@
-"""Evaluation on the server: which versions `evaluate_fn` sees, and in which thread."""
+"""On the server, `evaluate_fn` scores the versions that `evaluate_every`, `evaluate_gap` and `evaluate_last` pick.
+
+In real time it runs in a thread of its own, so that a slow evaluation delays no node. If it falls 1 GiB of models
+behind (and at least two), versions are skipped with a warning.
+"""
 
 import math
 from collections import deque
@@ -18,7 +22,7 @@ _MAX_BACKLOG_BYTES = 2**30
 
 
 class Evaluator(Resumable):
-    """In real time it works in a thread, so that a slow evaluation delays no node."""
+    """Holds the versions whose evaluations have yet to be collected."""
 
     _saved = ("_last_version", "_last_time")
 

@@ -1,4 +1,9 @@
-"""When so many tasks have failed that a run had better end."""
+"""A run in which nothing succeeds ends with the client's own error.
+
+That happens when 30 tasks that were sent since the last success have failed, or three times the concurrency if that is
+more. The tasks then running on other nodes must fail too, so that one fast, broken node cannot end the run while slow,
+healthy ones are at work. For nodes that go offline the limit is 10,000 tasks.
+"""
 
 from collections.abc import Collection
 
@@ -53,7 +58,6 @@ class FailureStreak(Resumable):
             self._failing_nodes.add(task.node)
         if self._failures < self._limit and self._outages < MAX_OUTAGES_IN_A_ROW:
             return False
-        # One fast, broken node must not end the run while slow, healthy ones are still at work.
         if self._last_hopes is None:
             self._last_hopes = {other.id for other in still_open if other.node not in self._failing_nodes}
         self._last_hopes.discard(task.id)

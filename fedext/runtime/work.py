@@ -96,7 +96,13 @@ class WorkMeter(Resumable):
 
 
 def passes_of(steps: float, costs: Mapping[str, Any], batch_size: float) -> float:
-    """Return a task's steps at their cost, with the extra gradients that its request asks for."""
+    """If a task does more than plain steps, its strategy says so in the config, and the virtual clock charges for it:
+
+        steps charged = local-steps * step-cost + extra-steps + extra-examples / batch-size
+
+    **`step-cost`** is the work of one step, where a plain one is 1. **`extra-steps`** and **`extra-examples`** are
+    further gradients, counted in batches and in examples. Clients ignore all three.
+    """
     passes = steps * costs.get(keys.STEP_COST, 1) + costs.get(keys.EXTRA_STEPS, 0)
     return float(passes + costs.get(keys.EXTRA_EXAMPLES, 0) / batch_size)
 

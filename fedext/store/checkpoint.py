@@ -1,4 +1,9 @@
-"""checkpoint.zip: when it is written, what it holds of a strategy, and whether a run may go on from it."""
+"""A checkpoint is written as the first tasks go out, at the end, when a deployment is stopped, and between events.
+
+Between events they come as often as takes about 3% of the time, but in a simulation at most every 10 s of the host's
+time. `checkpoint_seconds` sets the gap instead. Each is synced to the disk before it replaces the last, so neither a
+kill nor a full disk can spoil that one.
+"""
 
 import re
 import time
@@ -57,7 +62,22 @@ class Checkpoints:
         self.changed_rates: dict[str, tuple[Any, Any]] = {}
 
     def load(self, free_to_change: Iterable[str], may_change_rates: bool = False) -> bool:
-        """Restore the run if it has a checkpoint, and say so. No file is changed."""
+        """A resume is refused in these cases, and nothing in the folder changes:
+
+        - The strategy, its arguments, the configs, the compression, the model's names, shapes or dtypes, the seed or
+          the fleet differ. The error names the first difference. An argument that is newer than the checkpoint must
+          have its default.
+        - `num_rounds` or `max_seconds` has been lowered to a point that the run has passed.
+        - The checkpoint is damaged or from a newer fedext, or the log is not the one that it was made with.
+        - Another process is running in the folder.
+        - The strategy is one of Flower's own, whose loop holds its state. Use `FedOpt()` for FedAvg. The command line
+          keeps such a run if it has finished, and otherwise moves it aside and starts it again.
+
+        The limits, the target and the arguments of `start` that say when to evaluate may change. On real nodes
+        `timeout` may too. Functions are compared by name only, and the client's code not at all. Only the command line
+        compares data.
+        """
+        # Restores the run if it has a checkpoint, and says whether it had.
         self._is_needed = True
         if not self._path.exists():
             return False
@@ -76,6 +96,16 @@ class Checkpoints:
         return time.monotonic() >= self._due and self._folder.mark != self._saved_at
 
     def save(self, version: int, seconds: float, model: ArrayRecord) -> None:
+        """Of a strategy, `self.state` is saved, and so is each other attribute that has changed during the run.
+
+        Both must be plain data: numbers, text, NumPy arrays, built-in collections, and the dataclasses and enums that
+        the state's annotations name. An attribute that is not is left out, with a warning. A state that is not stops
+        the checkpoints with a warning, or is an error under `resume=True`.
+
+        Changes inside other objects are not saved, and nor are global random generators or the order of a set. Resume
+        with a new strategy object. The result keeps the time and the metrics of each version, so a checkpoint grows by
+        those.
+        """
         if self._has_given_up:
             return
         started, encoder = time.monotonic(), Encoder()

@@ -1,8 +1,10 @@
-"""Plain data in a zip file, as state.json and the byte strings that it refers to.
+"""The zip file holds `state.json`, with a `format` of its own, and the byte strings that this names by digest.
 
-Unlike a pickle, what is read can name no code. It can only fill in the dataclasses that the reader lists, and their
-constructors are not called. JSON's own values stand for themselves, and anything else is {kind: contents}.
+An array is stored as the bytes of a `.npy` file, and a model that many tasks share is stored once. Unlike a pickle, the
+file can name no code. It can only fill in dataclasses that the reader knows, and their constructors are not called.
 """
+
+# In state.json, JSON's own values stand for themselves, and anything else is {kind: contents}.
 
 import dataclasses
 import json

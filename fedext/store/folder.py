@@ -1,4 +1,24 @@
-"""The run folder, and its event log. docs/run-folder.md describes the format."""
+"""A run writes these files into its folder. None is a pickle.
+
+- `run.json` says how the run was set up. It has the `format`, which is 1, the `settings` (in a simulation with a
+  `digest` of the fleet), the library `versions`, and the devices' `watts` if they have any. Under `unsaid` it lists the
+  settings that are at their defaults, which an older run need not mention to be resumed.
+- `events.jsonl` is the [event log](docs/reference/run-folder.md#events), written as things happen.
+- `model.npz` is the latest model, for `numpy.load`. It is written with each checkpoint and when the run ends, by an
+  error or Ctrl-C too.
+- `checkpoint.zip` is the [checkpoint](docs/reference/checkpoints.md). Flower's own strategies write none.
+- `undone.jsonl` holds the events that a resume on real nodes took back.
+
+A folder that has any of the first four is refused, unless the run is to resume. The commands add more:
+
+- `label.json`, from the command line and `compare`,
+  [tells reports what the run is](docs/reference/run-folder.md#the-label).
+- `adapter/` or `model/` holds a pretrained model once its run has ended, as PEFT saves it or, without LoRA, as
+  transformers does.
+- `node-state/`, from `fedext deploy local`, holds the nodes' `context.state`, if they have any.
+- `completed`, from `fedext deploy`, is a digest of the experiment, or of the app's config and code, that has run to its
+  end.
+"""
 
 import json
 import os

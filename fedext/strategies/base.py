@@ -26,48 +26,75 @@ from fedext.wire.flower import log
 
 @dataclass(eq=False, kw_only=True)
 class EventStrategy(Steered[State]):
-    """A Flower strategy that reacts to each event instead of waiting for rounds.
+    """The base class of every fedext strategy: a Flower `Strategy` that reacts to each reply as it arrives.
 
-    An algorithm is a dataclass that derives from this one and writes `initial_state`, `on_update` and whichever
-    other methods of `Machine` it needs. Every strategy takes the arguments below, which are those of Flower's
-    FedAvg but for the last six.
+    Every strategy takes the arguments below, as keywords. Those up to `evaluate_metrics_aggr_fn` have the names that
+    they have in Flower's FedAvg. Each of fedext's algorithms also takes `concurrency`, the number of nodes that train
+    at once. By default all the online nodes do.
 
     Parameters
     ----------
-    fraction_train, min_train_nodes
-        Without `concurrency`, this share of the online nodes trains at once, and at least this many.
-    fraction_evaluate, min_evaluate_nodes
-        The same for federated evaluation, which is off by default, but under `flwr run` without an `evaluate_fn`.
+    fraction_train
+        Another way to give `concurrency`: this share of the online nodes trains at once.
+    min_train_nodes
+        With `fraction_train`, at least this many train at once. A synchronous round opens once this many are idle,
+        counting those that rest for want of examples.
+    fraction_evaluate
+        The share of the online nodes that [evaluate the model](docs/reference/strategies.md#evaluation). The default is
+        0, except under `flwr run` without an `evaluate_fn`.
+    min_evaluate_nodes
+        If any nodes evaluate, at least this many do.
     min_available_nodes
         The run starts once this many nodes are online. It then goes on with however many remain.
-    weighted_by_key, arrayrecord_key, configrecord_key
-        The names of the example count in a reply, and of the two records in a request.
-    train_metrics_aggr_fn, evaluate_metrics_aggr_fn
-        Combine the metrics of several replies. The default is a mean weighted by examples.
+    weighted_by_key
+        The name of the example count in a reply's metrics, "num-examples" by default.
+    arrayrecord_key
+        The name of the model's record in a request.
+    configrecord_key
+        The name of the config's record in a request.
+    train_metrics_aggr_fn
+        Combines the metrics of a version's updates, and gets the replies without their arrays. The default is a mean
+        weighted by examples.
+    evaluate_metrics_aggr_fn
+        The same for the nodes' evaluations.
     federated_evaluate_every
-        Versions between federated evaluations. The default is once per `concurrency` updates. The final
-        model is always evaluated.
+        The number of versions between evaluations on the nodes. By default there is one for every `concurrency`
+        updates, or for every fifth as many updates as nodes evaluate, if that is more.
     statistics
-        Names or positions of running statistics that are not recognised by themselves. They are averaged,
-        never stepped.
+        Names or positions of [running statistics](docs/reference/strategies.md#arrays-that-are-not-weights) that fedext
+        does not recognise by itself.
     max_update_norm
-        Shorten any update whose change to the weights has a larger L2 norm, so that one wild device does little harm.
+        An update whose change to the weights has a larger L2 norm is shortened to this, and its running statistics move
+        back by the same factor. Those may also move by at most max(1, `max_update_norm`) * max(1, their own norm). This
+        limits the harm that one wild device can do, and is no privacy guarantee.
     selector
-        Which idle nodes get work: a `Selector`, or a function (nodes, count, run) that returns up to `count` of
-        `nodes`. The default draws uniformly.
+        Which idle nodes get work: a [`Selector`](docs/reference/strategy-parts.md#selectors), or a function
+        `(nodes, count, run)` that returns up to `count` of `nodes`. The default draws uniformly.
     aggregator
-        How a buffer's updates become one step, for a strategy that steps along their mean. The default is that mean.
+        [How several updates become one step](docs/reference/strategy-parts.md#buffers-and-aggregators), for a strategy
+        that steps along their mean. The default is that mean.
     privacy
-        A `Privacy`, for FedBuff, FADAS or FedOpt: the server clips each update, and adds noise to their sum.
+        A `Privacy`, for FedBuff, FADAS or FedOpt: the server clips each update, and
+        [adds noise to their sum](docs/how-to/protect.md).
 
-    Attributes
-    ----------
-    client_parts
-        The `fedext.clients.Part` classes that follow instructions of the strategy's own. A `TorchClient` is given
-        them by `simulate`, and on the devices of a deployed experiment.
+    Examples
+    --------
+    Half of ten equal nodes train at once, so three rounds take 15 updates.
+
+    >>> from fedext import Fleet, simulate_timing
+    >>> from fedext.strategies import FedOpt
+    >>> strategy, fleet = FedOpt(fraction_train=0.5), Fleet.scripted([1] * 10)
+    >>> simulate_timing(strategy, 1000, fleet, train_config={"local-steps": 1}, num_rounds=3).updates
+    15
     """
 
     client_parts: ClassVar[Sequence[type]] = ()
+    """The `fedext.clients.Part` classes that follow this strategy's own instructions in the PyTorch loop.
+
+    A `TorchClient` gets them by itself under `simulate` and the command line. A deployed device imports them, so their
+    module must be installed there or lie in its bundle. In an app of your own, pass them as `parts=...` to
+    `TorchClient` or to `fedext.clients.train`. Any other client must follow the instructions by hand.
+    """
     _loop: Loop | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -99,20 +126,34 @@ class EventStrategy(Steered[State]):
         log_train_metrics: bool = False,
         compression: str | None = None,
     ) -> TimedResult:
-        """Train until the first limit is reached. Seconds are simulated on a `VirtualGrid`, and otherwise real.
+        """Train until the first limit is reached, and return a `TimedResult`.
+
+        A ServerApp calls this as it would Flower's `Strategy.start`, and `fedext.simulate` passes its keywords on to
+        it. Seconds are simulated on a [virtual clock](docs/concepts.md#the-virtual-clock), and otherwise real.
 
         Parameters
         ----------
-        grid, initial_arrays, train_config, evaluate_config, evaluate_fn
-            As in Flower's `Strategy.start`. In real time, `evaluate_fn` runs in a thread of its own.
+        grid
+            The Grid that the ServerApp was given.
+        initial_arrays
+            The first model. It must consist of weights, so boosted trees are refused.
         num_rounds
-            How many versions of the model to make. None sets no limit.
+            How many [versions](docs/concepts.md#versions) of the model to make. None sets no limit. An asynchronous
+            strategy needs many more than the default of 3, and the run warns if it ends before most nodes have
+            contributed.
         timeout
             Seconds after which one task counts as failed. In real time it also bounds each wait for nodes.
+        train_config
+            The config that is sent with each task.
+        evaluate_config
+            The config that is sent with each evaluation on a node.
+        evaluate_fn
+            Scores a model on the server: it is given the version and its arrays, and returns a MetricRecord or None.
         max_seconds
-            Stop at this time. Events at that very instant are still handled.
+            Stop at this time. Events at that very instant are still handled. For this limit alone, pass
+            `num_rounds=None`.
         target
-            Stop once the metrics of `evaluate_fn` meet it.
+            A `Target`. The run stops once the metrics of `evaluate_fn` meet it.
         evaluate_every
             `evaluate_fn` sees version 0 and every n-th after it. With 0 it sees only the final model.
         evaluate_gap
@@ -122,20 +163,40 @@ class EventStrategy(Steered[State]):
         max_federated_evaluations
             Evaluate on the nodes at most this often, spread over the run, and once more at its end.
         out
-            A folder for the settings, the event log, the model and a checkpoint. Without it, a run in real time
-            takes the folder in FEDEXT_OUT, or under `flwr run` a new one in Flower's home.
+            A [folder](docs/reference/run-folder.md) for the settings, the event log, the model and a checkpoint.
+            Without it, a run in real time
+            [may get one by itself](docs/reference/strategies.md#the-folder-that-an-app-gets).
         resume
-            Continue the run in `out`, or start one if it has none. Later limits extend a finished run.
+            Continue the run in `out` from its [checkpoint](docs/reference/checkpoints.md), or start one if the folder
+            has none. Later limits extend a finished run.
         checkpoint_seconds
-            The host's seconds between checkpoints. By default they come as often as takes about 3% of the time, but
-            in a simulation at most every 10 s.
+            The real seconds between checkpoints. By default the gap follows from how long one takes to write.
         on_event
-            Called with each event of the log as it happens.
+            Called with each [event of the log](docs/reference/run-folder.md#events) as it happens.
         log_train_metrics
             Put the numbers of each training reply into its `arrival` event.
         compression
-            "float16", "int8" or "topk:0.01". Nodes upload their changes in that form, and real ones need
-            `fedext.clients.compression_mod`.
+            "float16", "int8" or "topk:0.01". Nodes upload their changes [in that form](docs/reference/compression.md),
+            and real ones need `fedext.clients.compression_mod`.
+
+        Examples
+        --------
+        Each task adds 1 to the model's one weight. A round waits 2 s for the slower node, so 7 s allow three.
+
+        >>> import numpy as np
+        >>> from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+        >>> from flwr.clientapp import ClientApp
+        >>> from fedext import Fleet, simulate
+        >>> from fedext.strategies import FedOpt
+        >>> app = ClientApp()
+        >>> @app.train()
+        ... def train(message, context):
+        ...     arrays = ArrayRecord([w + 1 for w in message.content["arrays"].to_numpy_ndarrays()])
+        ...     metrics = MetricRecord({"num-examples": 1, "local-steps": 1})
+        ...     return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+        >>> result = simulate(FedOpt(), app, ArrayRecord([np.zeros(1)]), Fleet.scripted([1, 2]), max_seconds=7)
+        >>> result.stop_reason, result.times, result.arrays.to_numpy_ndarrays()
+        ('max_seconds', {0: 0.0, 1: 2.0, 2: 4.0, 3: 6.0}, [array([3.])])
         """
         settings = RunSettings.among(locals())
         if self._loop is not None:
@@ -154,13 +215,25 @@ class EventStrategy(Steered[State]):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Return the messages to send now, often none. It is called after every event."""
+        """Return the messages to send now, often none. It is called after every event, and not once a round.
+
+        Each call gets a copy of the config as it was when the current version was made, and the last call's copy is
+        kept for the next version. So `config["lr"] *= 0.5` in an override halves the rate once for each version,
+        however many tasks are sent.
+
+        An override may change a message's arrays, and the update is then measured against what was really sent. If it
+        leaves a message out, that task counts as failed, and the node sits out until the next version.
+        """
         return self._running_loop.plan(server_round, arrays, config)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        """Handle one reply, or a timer if there is none. Arrays come back only when a version is made."""
+        """Handle one reply, or a timer if there is none. Arrays come back only when a version is made.
+
+        An override may call `super()` once. Replies are checked after the override has had them, and one that it does
+        not pass on counts as a failed task.
+        """
         is_overridden = getattr(self.aggregate_train, "__func__", None) is not EventStrategy.aggregate_train
         return self._running_loop.react(list(replies), spend=not is_overridden)  # an override may read them afterwards
 
