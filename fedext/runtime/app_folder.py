@@ -1,4 +1,19 @@
-"""The run folder of an app that names none, as one does that has only just swapped its strategy."""
+"""A ServerApp that passes no `out` still gets a [run folder](docs/reference/run-folder.md), with checkpoints.
+
+- Under `fedext deploy` it is the command's `--out`.
+- Under `flwr run` it is `~/.flwr/fedext-runs/APP-RUNID` on the SuperLink's machine, or the same in `FLWR_HOME`. Nothing
+  removes it.
+- With a SuperLink of your own, you can name it by setting `FEDEXT_OUT` in the SuperLink's environment. An empty
+  `FEDEXT_OUT` means no folder.
+
+A second call of `start` writes to `start-2` inside that folder. A run on a virtual clock writes nothing unless it is
+given `out`, and nor does one on a Grid of your own without `FEDEXT_OUT`. In these folders the log holds the clients'
+training metrics, unless the run is under `privacy`.
+
+The folder of `--out` or `FEDEXT_OUT` is always resumed, and its run is extended if the app now has more rounds. Other
+arguments or another `train_config` [are refused](docs/reference/checkpoints.md#what-is-refused), but a date and time
+within a config's text keeps its first value. The run config and the code are not compared.
+"""
 
 import os
 import re
@@ -20,7 +35,7 @@ _TIME = re.compile(r"20\d\d\D?\d\d\D?\d\d\D?\d\d\D?\d\d(\D?\d\d)?")
 _starts: WeakKeyDictionary[Grid, int] = WeakKeyDictionary()  # a ServerApp may start several strategies
 
 
-def with_folder(settings: RunSettings, grid: Grid) -> RunSettings:
+def with_folder(settings: RunSettings, grid: Grid, is_private: bool) -> RunSettings:
     """Give a run in real time the folder that the environment names, or under `flwr run` a new one.
 
     The named folder is always resumed, also where the app itself passes it, or one inside it, as `out`.
@@ -28,13 +43,13 @@ def with_folder(settings: RunSettings, grid: Grid) -> RunSettings:
     named = os.getenv(OUT_VARIABLE)
     if settings.out is not None:
         is_inside = named and Path(settings.out).resolve().is_relative_to(Path(named).resolve())
-        return _resuming(settings, Path(settings.out)) if is_inside else settings
+        return _resuming(settings, Path(settings.out), is_private) if is_inside else settings
     if named == "" or not (base := Path(named) if named else _new_folder(grid)):
         return settings
     _starts[grid] = number = _starts.get(grid, 0) + 1
     folder = base.resolve() if number == 1 else base.resolve() / f"start-{number}"
     log.info("The run folder is %s. See it with: fedext report FOLDER", folder)
-    return _resuming(settings, folder)
+    return _resuming(settings, folder, is_private)
 
 
 def _new_folder(grid: Grid) -> Path | None:
@@ -49,9 +64,10 @@ def _new_folder(grid: Grid) -> Path | None:
     return folder
 
 
-def _resuming(settings: RunSettings, folder: Path) -> RunSettings:
+def _resuming(settings: RunSettings, folder: Path, is_private: bool) -> RunSettings:
     has_begun = (folder / EVENTS_FILE).exists()
-    settings = replace(settings, out=folder, resume=settings.resume or has_begun, log_train_metrics=True)
+    logs_metrics = settings.log_train_metrics or not is_private  # privacy refuses a run that logs them
+    settings = replace(settings, out=folder, resume=settings.resume or has_begun, log_train_metrics=logs_metrics)
     if not (folder / RUN_FILE).exists():
         return settings
     stored = read_json(folder / RUN_FILE, FORMAT_VERSION).get("settings", {})

@@ -1,6 +1,31 @@
-"""The tasks that are out, and how each one ends."""
+"""Each task begins with a `dispatch`, and ends in one `arrival`, `reject` or `failure`, unless the run ends first.
 
-from collections.abc import Collection, Mapping
+All these events have the `node`, the `task` as a number, and the `version` of the model that was sent.
+
+- **`dispatch`**: a task is sent. It has `bytes` and `steps`, which is null if the request sets none. Where there are
+  any, it has a `note`, and under `costs` the
+  [work beyond plain steps](docs/reference/message-keys.md#the-cost-of-a-task).
+- **`arrival`**: a valid reply has come, with its `steps`, `compute_seconds`, `examples` and `bytes`.
+- **`reject`**: a bad reply has come. It has the `reason` "rejected", a `detail` and `bytes`.
+- **`failure`**: the task has failed [for another `reason`](docs/reference/strategies.md#faults). It has a `detail` and
+  `bytes`.
+- **`late`**: the reply to a task that had been given up has come, so its node is free again. It has `bytes`, and unless
+  it is an error, an arrival's measurements.
+- **`drop`**: a valid reply will not be applied, for this `reason`.
+
+An `arrival` has further fields where they apply:
+
+- `metrics` holds the client's own numbers, with `log_train_metrics=True`.
+- `queued` is the time for which the task was kept back before it was sent, or sent again.
+- `clipped_from` is the norm that was too large for `max_update_norm`.
+- `extra_examples` is work that the node reported beyond its steps.
+- `download_seconds`, `download_bytes`, `upload_seconds` and `upload_bytes` are
+  [what a warm node measured](docs/reference/message-keys.md#metrics-of-a-reply).
+"""
+
+# This module keeps the tasks that are out, and logs how each one ends.
+
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -11,71 +36,28 @@ from fedext.core.errors import RunError, cause_in
 from fedext.core.events import Task
 from fedext.core.stored import Resumable
 from fedext.runtime.progress import Progress
+from fedext.runtime.streak import FailureStreak
 from fedext.wire import about, flower, records
 from fedext.wire.flower import log
 
 Link: TypeAlias = Mapping[str, float]  # what a node measured of its transfers
-
-MAX_FAILURES_IN_A_ROW = 30
-MAX_OUTAGES_IN_A_ROW = 10_000
-_ROUNDS_OF_GRACE = 3
-
-
-class FailureStreak(Resumable):
-    """Counts the failures of tasks sent since the last success. A round's stragglers were sent before it."""
-
-    _saved = (
-        *("any_success", "_failures", "_outages", "_failing_nodes"),
-        *("_last_hopes", "_last_sent", "_counts_after", "_limit"),
-    )
-
-    def __init__(self) -> None:
-        self.any_success = False
-        self._failures = self._outages = 0
-        self._failing_nodes: set[int] = set()
-        self._last_hopes: set[int] | None = None
-        self._last_sent = self._counts_after = -1
-        self._limit = MAX_FAILURES_IN_A_ROW
-
-    def __len__(self) -> int:
-        return self._failures + self._outages
-
-    def sent(self, task: Task, now_open: int) -> None:
-        self._last_sent, self._limit = task.id, max(self._limit, _ROUNDS_OF_GRACE * now_open)
-
-    def succeeded(self, is_update: bool) -> None:
-        """A probe shows that its node is alive, but not that any can train."""
-        self.any_success, self._counts_after, self._last_hopes = True, self._last_sent, None
-        if is_update:
-            self.forgive()
-
-    def forgive(self) -> None:
-        self._failures, self._outages, self._last_hopes = 0, 0, None
-        self._failing_nodes.clear()
-
-    def is_hopeless_after(self, task: Task, is_outage: bool, still_open: Collection[Task]) -> bool:
-        if task.id <= self._counts_after:
-            if self._last_hopes is None:
-                return False
-        elif is_outage:
-            self._outages += 1
-        else:
-            self._failures += 1
-            self._failing_nodes.add(task.node)
-        if self._failures < self._limit and self._outages < MAX_OUTAGES_IN_A_ROW:
-            return False
-        # One fast, broken node must not end the run while slow, healthy ones are still at work.
-        if self._last_hopes is None:
-            self._last_hopes = {other.id for other in still_open if other.node not in self._failing_nodes}
-        self._last_hopes.discard(task.id)
-        return not self._last_hopes
-
 
 MAX_DROPS_IN_ONE_VERSION = 10_000
 _SUSPICIOUSLY_MANY_HELD = 10_000
 
 
 class Fault(StrEnum):
+    """A task that fails frees its slot for another, and the run goes on. The event log gives one of these reasons:
+
+    - `error`: the client raised an exception.
+    - `offline`: the node left or restarted.
+    - `rejected`: the reply has wrong names or shapes, NaN, infinity or a negative example count. It is never applied.
+    - `timeout`: no reply came within `timeout`. Flower cannot cancel a task, so the node gets no other until it answers
+      or, in real time, until twice the timeout has passed.
+    - `deadline`: the same, for a time limit that the strategy set for this task.
+    - `withheld`: a subclass's `aggregate_train` did not pass the reply on.
+    """
+
     ERROR = "error"
     REJECTED = "rejected"
     TIMEOUT = "timeout"
@@ -146,8 +128,8 @@ class Ledger(Resumable):
         """End a task without an update, and end the run if none is ever likely to succeed."""
         del self._open[task.id]
         self.last_failure = f"node {self._progress.name_of(task.node)}: {detail}"
-        kind = "reject" if fault is Fault.REJECTED else "failure"
-        self._log(kind, task, reason=fault.value, detail=cause_in(detail), bytes=size)
+        fields = {"reason": fault.value, "detail": cause_in(detail), "bytes": size}
+        self._log("reject" if fault is Fault.REJECTED else "failure", task, **fields)
         if fault not in self._reported and fault not in (Fault.OFFLINE, Fault.DEADLINE):
             self._reported.add(fault)
             log.warning("A task failed (%s; later ones are only in the event log) on %s", fault, self.last_failure)
