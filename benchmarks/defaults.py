@@ -29,7 +29,7 @@ from fedext.clients import TorchClient
 from fedext.core.arrays import Tensor
 from fedext.strategies import EventStrategy, FedAsync, FedBuff, FedCompass, FedOpt
 from fedext.tasks.loaders.standard import fashion_mnist
-from fedext.tasks.models import cnn
+from fedext.tasks.networks import cnn
 
 ROUNDS, STEPS, BATCH, MOMENTUM = 15, 20, 32, 0.9
 WIDTHS = (196, 48, 48, 10)

@@ -95,8 +95,8 @@ class LatencyClient(NumPyClient):
         The client that does the real work.
     context
         What your `client_fn` was given. Have it return `LatencyClient(...).to_client()`.
-    fleet, scale, seed
-        As for `LatencyMod`.
+    fleet
+        The devices. It, `scale` and `seed` are as for `LatencyMod`.
 
     Examples
     --------

@@ -98,8 +98,10 @@ class Variation:
     ----------
     sd
         The standard deviation. The factor is N(1, sd).
-    low, high
-        The factor is clipped to these.
+    low
+        The least factor. A smaller one is raised to this.
+    high
+        The greatest factor.
     log
         Make the factor exp(N(0, sd)) instead.
 
@@ -136,8 +138,8 @@ class Slowdown:
     ----------
     factor
         How many times as long the computing takes.
-    start, end
-        It applies to the whole of each task that starts at `start` seconds or later, and before `end`.
+    start
+        It applies to the whole of each task that starts at this second or later, and before `end`.
 
     Examples
     --------
@@ -196,15 +198,20 @@ class Device:
     ----------
     seconds_per_step
         The time of one gradient pass over one batch: one number, or one for each task, the last repeating.
-    down_mbps, up_mbps
-        Link speeds in 10^6 bit/s. By default transfers take no time.
+    down_mbps
+        The speed of a download, in 10^6 bit/s. By default transfers take no time.
+    up_mbps
+        The speed of an upload.
     batch_size
         The batch size that `seconds_per_step` is for; other sizes scale it. With None, no size changes it.
     latency
         Seconds added to each transfer.
-    disturbance, link_variation, latency_variation
-        Factors on the compute time, on both link speeds and on the latency, each a `Variation`. A strategy's probe of
-        the device and the task after it share their draws.
+    disturbance
+        A `Variation` of the compute time. A strategy's probe of the device and the task after it share their draws.
+    link_variation
+        The same for both link speeds.
+    latency_variation
+        The same for the latency.
     slowdowns
         Changes of speed at set times, each a `Slowdown`.
     availability
@@ -219,9 +226,10 @@ class Device:
     step_gflop
         What `fedext.clients.count_gflop` gives for the step that `seconds_per_step` is for. It changes no time by
         itself, and lets `Fleet.with_step_cost` work out that of another model.
-    watts, link_watts
-        Its power during a task, and in the place of that while it transfers. They give a run's
-        [energy](docs/reference/metrics.md), and change no time and no model.
+    watts
+        Its power during a task, which gives a run's [energy](docs/reference/metrics.md#energy). It changes no time.
+    link_watts
+        Its power while it transfers, if that differs.
 
     Examples
     --------

@@ -50,7 +50,7 @@ class TensorBoard:
         try:
             from tensorboard.summary import Writer
         except ImportError:
-            raise SettingError("Live metrics need TensorBoard: pip install 'fedext[tensorboard]'.") from None
+            raise SettingError("Live metrics need TensorBoard: pip install tensorboard") from None
         try:
             Path(log_dir).mkdir(parents=True, exist_ok=True)
             self._writer = Writer(os.fspath(log_dir))

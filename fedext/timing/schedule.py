@@ -107,15 +107,16 @@ def simulate_timing(
         One of fedext's. For Flower's FedAvg, give `FedOpt()`.
     model
         The model, or its size in bytes. A size stands for ten equal layers.
-    fleet, seed, num_rounds, max_seconds, timeout
-        As in `simulate`.
+    fleet
+        The devices. It, `seed`, `num_rounds`, `max_seconds` and `timeout` are as in `simulate`.
     train_config
         It must hold `local-steps`, and `batch-size` if the devices scale with that.
     examples
         How many examples each node has.
-    message_seconds, aggregation_seconds
-        The server's time for each message that it sends or receives, and for each version. It does one thing at a time,
-        and the rest queues.
+    message_seconds
+        The server's time for each message that it sends or receives. It does one thing at a time, and the rest queues.
+    aggregation_seconds
+        The server's time for each version.
 
     Examples
     --------

@@ -64,7 +64,9 @@ def in_this_process(kind, text, folder):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=[pytest.mark.slow] * bool(blocks(page, "sh"))) for page in WITH_STEPS], ids=name_of
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * bool(blocks(page, "sh"))) for page in WITH_STEPS],
+    ids=name_of,
 )
 def test_a_pages_steps_run_and_call_every_function_that_they_define(page, tmp_path, monkeypatch):
     monkeypatch.setenv("FEDEXT_CORES", "1")  # calls are watched in this thread alone
@@ -83,7 +85,9 @@ def test_a_docstrings_examples_give_what_they_show(module):
 
 def test_a_diff_adds_only_lines_of_apps_that_are_run():
     apps = "".join(path.read_text() for path in [*(ROOT / "examples").rglob("*.py"), TUTORIALS / "flower-app.md"])
-    added = [line[1:] for page in PAGES for diff in blocks(page, "diff") for line in diff.splitlines() if line[0] == "+"]
+    added = [
+        line[1:] for page in PAGES for diff in blocks(page, "diff") for line in diff.splitlines() if line[0] == "+"
+    ]
     assert added
     assert [line for line in added if line not in apps] == []
 

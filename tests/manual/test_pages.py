@@ -60,7 +60,7 @@ def test_the_reference_shows_every_public_name():
 def test_a_strategys_docstring_has_its_equation_parameters_example_and_departures(kind):
     text = inspect.getdoc(kind)
     own = inspect.signature(kind).parameters.keys() - inspect.signature(strategies.EventStrategy).parameters.keys()
-    assert own <= set(re.findall(r"\w+", " ".join(re.findall(r"^\w+(?:, \w+)*$", text, re.M))))
+    assert own <= set(text.splitlines())
     assert re.search(r"^    .*=", text.partition("\nParameters\n")[0], re.M)
     assert ">>>" in text
     assert "Departures from the paper" in text

@@ -63,6 +63,6 @@ def test_a_file_is_no_folder(tmp_path):
 
 def test_without_tensorboard_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard.summary", None)
-    with pytest.raises(SettingError, match=r"fedext\[tensorboard\]"):
+    with pytest.raises(SettingError, match="pip install tensorboard"):
         TensorBoard(tmp_path / "logs")
     assert not (tmp_path / "logs").exists()

@@ -106,8 +106,8 @@ class Spec:
         Path, "FOLDER", "an [existing Flower app](docs/reference/comparing-an-app.md), which brings its own data, "
         "model and training", with_app=True, in_digest=False)
     dataset: str = _task(
-        names.dataset_name, "NAME", f"the [data set](docs/reference/data.md): {_listed(names.DEFAULTS)}, `FILE.csv`, "
-        "`hf:NAME` or `module:function`", default="digits", lists="condition", in_digest=False)
+        names.dataset_name, "NAME", f"the [data set](docs/reference/data.md#data-sets): {_listed(names.DEFAULTS)}, "
+        "`FILE.csv`, `hf:NAME` or `module:function`", default="digits", lists="condition", in_digest=False)
     data_dir: Path | None = _task(
         Path, "FOLDER", "the folder with the data set's files", "download into `./data`", in_digest=False)
     label: str | None = _task(str, "COLUMN", "the column of a [table](docs/reference/tables.md) to predict")
@@ -122,12 +122,12 @@ class Spec:
         "from. Without a label, its next words are predicted")
     max_tokens: int | None = _task(whole(4, 2**20), "N", "how much of a text a pretrained model reads at once", "128")
     partition: str | None = _task(
-        str, "SPLIT", "how the data is [split among the clients](docs/reference/data.md): `iid`, `dirichlet:ALPHA`, "
-        "`shards:K`, `unequal:SIGMA`, `natural` or `flwr:Name(...)`",
+        str, "SPLIT", "how the data is [split among the clients](docs/reference/data.md#splits): `iid`, "
+        "`dirichlet:ALPHA`, `shards:K`, `unequal:SIGMA`, `natural` or `flwr:Name(...)`",
         "`natural` where the data has owners; else `dirichlet:0.5`, or without classes `iid`", lists="condition")
     model: str | None = _task(
-        str, "NAME", "the [model](docs/reference/data.md): `linear`, `svm`, `mlp`, `cnn`, `fedavg-cnn`, `fedopt-cnn`, "
-        "`resnet20`, `resnet18-gn`, `vgg11`, `lstm`, `keyword`, `torchvision:NAME`, "
+        str, "NAME", "the [model](docs/reference/data.md#models): `linear`, `svm`, `mlp`, `cnn`, `fedavg-cnn`, "
+        "`fedopt-cnn`, `resnet20`, `resnet18-gn`, `vgg11`, `lstm`, `keyword`, `torchvision:NAME`, "
         "[`hf:NAME`](docs/how-to/fine-tune.md) or `module:function`", _BY_DATA, lists="condition")
     lora_rank: int | None = _lora(
         whole(1, 4096), "R", "train and send only [LoRA adapters](docs/reference/pretrained.md) of this rank, and a "
@@ -137,8 +137,8 @@ class Spec:
         str, "LAYER", "the name of the layers that get adapters", "PEFT's choice, or else all linear layers",
         default=(), flag="lora-target", lists=None)
     client: str | None = _task(
-        reference, "CLASS", "a [client of your own](docs/reference/experiment-files.md) in the place of TorchClient, "
-        "as `module:Class`", on_client=True)
+        reference, "CLASS", "a [client of your own](docs/reference/experiment-files.md#code-of-your-own) in the place "
+        "of TorchClient, as `module:Class`", on_client=True)
     code_dir: Path | None = _task(
         Path, "FOLDER", "a further folder in which to look for your modules", "beside the experiment file",
         with_app=True, in_digest=False)
@@ -146,12 +146,12 @@ class Spec:
     fleet: str = _fleet(
         str, "NAME", f"the simulated devices: {_listed(names.FLEETS)} or a [CSV file](docs/how-to/describe-devices.md)",
         default="phones", in_digest=False, deployed=False)
-    availability: Path | None = _trace("a [trace](docs/reference/fleets.md) of when devices are online")
-    bandwidth: Path | None = _trace("a [table of link speeds](docs/reference/fleets.md)")
+    availability: Path | None = _trace("a [trace](docs/reference/fleets.md#availability-traces) of when devices are online")
+    bandwidth: Path | None = _trace("a [table of link speeds](docs/reference/fleets.md#links)")
     step_time: str = _fleet(
         name_among(("given", "counted")), "HOW", "whether a step's time is `given` by the fleet for any model, or "
-        "scaled to the model's [`counted` operations](docs/reference/fleets.md)", default="given", with_app=False,
-        deployed=False)
+        "scaled to the model's [`counted` operations](docs/reference/fleets.md#steps-that-follow-the-model)",
+        default="given", with_app=False, deployed=False)
     clients: int | None = _fleet(
         whole(1, MAX_DEVICES), "N", "the number of clients, up to ten million", f"the fleet file's rows, or {_BY_DATA}")
     concurrency: int | None = _fleet(
@@ -260,11 +260,11 @@ class Spec:
         whole(0, 10_000), "N", "train on this many Ray actors. They take seconds to start, and never change a result "
         "on the CPU", "0, which [needs no Ray](docs/how-to/simulate.md#use-more-hardware)", default=0, in_digest=False)
     ray_address: str | None = _host(
-        str, "HOST:PORT", "join this [Ray cluster](docs/reference/simulation.md) from one of its machines, by default "
-        "with a worker for each of its CPUs", in_digest=False)
+        str, "HOST:PORT", "join this [Ray cluster](docs/reference/simulation.md#ray) from one of its machines, by "
+        "default with a worker for each of its CPUs", in_digest=False)
     stack: str = _host(
         name_among(names.STACKING), "WHEN", "whether to [train many clients as one batch]"
-        f"(docs/reference/simulation.md): {_listed(names.STACKING)}", default="auto", with_app=False)
+        f"(docs/reference/simulation.md#stacked-training): {_listed(names.STACKING)}", default="auto", with_app=False)
     # fmt: on
 
     resume: bool = False
