@@ -31,13 +31,14 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: ["docs/hooks.py:DocstringLinks"]
+            extensions: [dataclasses, "docs/hooks.py:ForReaders"]
             docstring_style: numpy
             docstring_section_style: list
             members: false
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -23,17 +23,18 @@ from fedext.experiment.options.names import DEFAULTS, Defaults
 from fedext.experiment.options.spec import OPTIONS
 
 _PART = re.compile(r"^<!-- made from (.+?) -->\n.*?^<!-- end -->$", re.S | re.M)
-_LISTS = {"tuned": "is tuned", "condition": "makes conditions", None: ""}
+_LISTS = {"tuned": " A list is tuned.", "condition": " A list makes conditions.", None: ""}
 
 
 def _options() -> Iterator[str]:
     for group in dict.fromkeys(option.group for option in OPTIONS.values()):
-        yield f"\n## {group.capitalize()}\n\n| Option | Meaning | Default | A list in a file |\n|---|---|---|---|"
+        yield f"\n## {group.capitalize()}\n"
         for option in (option for option in OPTIONS.values() if option.group == group):
-            flag = f"`--{option.flag} {option.metavar}".rstrip() + "`" + ", repeatable" * option.is_repeatable
+            flag = f"--{option.flag} {option.metavar}".rstrip()
             usual = option.usual or (f"`{option.default}`" if option.default else "")
             meaning = re.sub(r"^\[?[a-z]", lambda start: start[0].upper(), option.help)
-            yield f"| {flag} | {meaning} | {usual} | {_LISTS[option.lists]} |"
+            more = f" Default: {usual}." * bool(usual) + " It can be repeated." * option.is_repeatable
+            yield f"- **`{flag}`** {meaning}.{more}{_LISTS[option.lists]}"
 
 
 def commands(parser: Parser) -> Iterator[Parser]:

@@ -146,7 +146,8 @@ class Spec:
     fleet: str = _fleet(
         str, "NAME", f"the simulated devices: {_listed(names.FLEETS)} or a [CSV file](docs/how-to/describe-devices.md)",
         default="phones", in_digest=False, deployed=False)
-    availability: Path | None = _trace("a [trace](docs/reference/fleets.md#availability-traces) of when devices are online")
+    availability: Path | None = _trace(
+        "a [trace](docs/reference/fleets.md#availability-traces) of when devices are online")
     bandwidth: Path | None = _trace("a [table of link speeds](docs/reference/fleets.md#links)")
     step_time: str = _fleet(
         name_among(("given", "counted")), "HOW", "whether a step's time is `given` by the fleet for any model, or "
