@@ -12,7 +12,7 @@ SAMPLES = Path(__file__).parents[1] / "data" / "format-1"
 def enter(tmp_path, monkeypatch):
     """Go into a copy of a sample's folder."""
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield lambda sample: monkeypatch.chdir(shutil.copytree(SAMPLES / sample, tmp_path / "sample"))
+    yield lambda sample, among=SAMPLES: monkeypatch.chdir(shutil.copytree(among / sample, tmp_path / "sample"))
     for name in ("halving_app", "own_parts"):  # or the next test would find them in this one's folder
         sys.modules.pop(name, None)
 

@@ -53,7 +53,7 @@ def fedext(line):
     assert main(shlex.split(line)) == 0
 
 
-def _torch_client(**options):
+def torch_client(**options):
     inputs = np.random.RandomState(0).randint(-8, 9, (4, 16, 3)).astype(np.float32) / 8
     labels = inputs[..., 0] > np.arange(4)[:, None] / 4 - 0.5
     data = [TensorDataset(torch.tensor(x), torch.tensor(y).long()) for x, y in zip(inputs, labels, strict=True)]
@@ -68,11 +68,11 @@ def _traces(**options):
 
 def _gradients(**options):
     fleet = Fleet.scripted([0.25, 0.5, 0.5, 1]).replace([2], latency=2)
-    return play(FedADM(100, max_steps=3, upload_gradients=True), fleet, **_torch_client(), **options)
+    return play(FedADM(100, max_steps=3, upload_gradients=True), fleet, **torch_client(), **options)
 
 
 def _stacked(**options):
-    return play(FedBuff(3), [0.5, 0.75, 2, 6], **_torch_client(stack=True), **options)
+    return play(FedBuff(3), [0.5, 0.75, 2, 6], **torch_client(stack=True), **options)
 
 
 def _ties(**options):
