@@ -32,7 +32,7 @@ class ForReaders(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **_: Any) -> None:
         """Show a default as its value, not by a private name, and a strategy without the arguments that all share."""
         pages = "".join(page.read_text(encoding="utf-8") for page in DOCS.rglob("*.md"))
-        for name in re.findall(r"^::: fedext\.(\S+)", pages, re.M):
+        for name in re.findall(r"^#+ ::: fedext\.(\S+)", pages, re.M):
             real, shown = pkgutil.resolve_name(f"fedext.{name}"), pkg[name]
             function = shown.members.get("__init__") if shown.is_class else shown
             if not (function and function.is_function):

@@ -76,7 +76,7 @@ def write_index(conditions: Sequence[study.Condition], path: Path, figures: Path
         chart = panels.chart({one.heading: one.ranking for one in conditions})
         svg = chart and canvas.save(chart.figure, figures / chart.name)
     answers = [
-        {"name": one.folder.as_posix(), "link": quote(os.fsencode(one.folder / path.name)), **_answer(one.ranking)}
+        {"name": one.heading, "link": quote(os.fsencode(one.folder / path.name)), **_answer(one.ranking)}
         for one in conditions
     ]
     lines, notes = [line for block in study.blocks(conditions) for line in block], study.notes(conditions)

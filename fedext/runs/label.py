@@ -16,11 +16,6 @@
 | `recipe` | All that it takes to use the weights without the data |
 
 `better`, `also`, `other_levels`, `condition`, `place`, `is_reference` and `recipe` are left out where they are empty.
-
-The recipe has the `dataset` and the `model` by name, the `input_shape`, the number of `classes` (1 for a quantity), the
-clients' `training` options, the `input_columns` of a Hugging Face set, and the `encoding`. That last one says how your
-data became inputs and classes, and is also in `encoding.json`, beside the report. It holds statistics and category
-names of the training data, so share it with the same care as the model.
 """
 
 from collections.abc import Mapping, Sequence

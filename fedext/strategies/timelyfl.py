@@ -103,7 +103,8 @@ class TimelyFL(EventStrategy[TimelyFLState]):
     and share of the cost, and the nodes that missed each round.
 
     The [virtual clock](docs/concepts.md#the-virtual-clock) charges a task by its share of `layer_costs`, and nothing
-    for the forward pass through frozen layers. Simulated gains are therefore optimistic for small shares.
+    for the forward pass through frozen layers. Simulated gains are therefore optimistic for small shares, and for a
+    model such as ALBERT, whose blocks share their weights.
 
     Departures from the paper
     -------------------------

@@ -73,15 +73,8 @@ class Pretrained:
         """When a run ends, its folder gains a folder `adapter`, as PEFT saves one, with the tokenizer.
 
         Without LoRA that folder is `model`, for the `from_pretrained` of transformers. For a run that was stopped,
-        [`fedext export`](docs/reference/predictions.md#exporting) writes the same. A classifier of five classes is
-        opened like this:
-
-            from peft import AutoPeftModelForSequenceClassification
-            from transformers import AutoTokenizer
-
-            folder = "runs/tickets/fedbuff-seed0/adapter"
-            model = AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=5)
-            logits = model(**AutoTokenizer.from_pretrained(folder)("My parcel is late.", return_tensors="pt")).logits
+        [`fedext export`](docs/reference/predictions.md#exporting) writes the same.
+        docs/how-to/fine-tune.md opens a classifier.
 
         PEFT does not store the number of labels, which is 1 for a quantity. The classes are in sorted order, and are
         listed in `encoding.json`, beside the report. To give a GPT-2 classifier batches, also pass the tokenizer's

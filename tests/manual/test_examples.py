@@ -4,6 +4,7 @@ import ast
 import doctest
 import os
 import pkgutil
+import re
 import shlex
 import subprocess
 import sys
@@ -90,6 +91,12 @@ def test_a_diff_adds_only_lines_of_apps_that_are_run():
     ]
     assert added
     assert [line for line in added if line not in apps] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_no_block_escapes_the_tests_by_its_kind(page):
+    kinds = re.findall(r"^ *```(\w+)", page.read_text(), re.M)
+    assert set(kinds) <= {"python", "sh", "console", "diff", "text", "toml", "csv", "yaml"}
 
 
 def test_commands_for_other_machines_are_understood():

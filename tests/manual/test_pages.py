@@ -52,7 +52,9 @@ def test_what_is_made_from_the_code_is_up_to_date(page):
 
 
 def test_the_reference_shows_every_public_name():
-    shown = [pkgutil.resolve_name(name) for page in PAGES for name in re.findall(r"^::: (\S+)", page.read_text(), re.M)]
+    shown = [
+        pkgutil.resolve_name(name) for page in PAGES for name in re.findall(r"^#+ ::: (\S+)", page.read_text(), re.M)
+    ]
     assert [name for name in PUBLIC if pkgutil.resolve_name(name) not in shown] == []
 
 
