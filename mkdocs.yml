@@ -31,7 +31,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [dataclasses, "docs/hooks.py:ForReaders"]
+            extensions: [dataclasses, "docs/api.py:ForReaders"]
             docstring_style: numpy
             docstring_section_style: list
             members: false
@@ -52,7 +52,8 @@ nav:
       - troubleshooting.md
   - How to:
       - With a Flower app: [how-to/choose-a-strategy.md, how-to/adapt-an-app.md, how-to/train-with-pytorch.md]
-      - For research: [how-to/run-a-study.md, how-to/simulate.md, how-to/write-a-strategy.md, how-to/log-metrics.md]
+      - For research:
+          [how-to/run-a-study.md, how-to/simulate.md, how-to/write-a-strategy.md, how-to/log-metrics.md, how-to/cite.md]
       - With your own problem:
           [how-to/use-your-data.md, how-to/describe-devices.md, how-to/fine-tune.md, how-to/use-the-model.md]
       - On real devices: [how-to/deploy.md, how-to/operate.md, how-to/send-less.md, how-to/protect.md]

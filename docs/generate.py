@@ -6,7 +6,8 @@ one of `_TABLES`.
     <!-- made from fedext.store.folder -->
     <!-- end -->
 
-The result is committed, so that the reference can be read without building the site.
+api.py does the same for public names. The result is committed, so that the reference can be read without building
+the site.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from docs.api import for_repository
 from docs.links import DOCS, with_links
 from fedext.cli import make_parser
 from fedext.cli.options import Parser
@@ -83,7 +85,10 @@ def filled(page: Path) -> str:
             raise ValueError(f"{page} is made from {source}, which has no docstring.")
         return f"<!-- made from {source} -->\n{with_links(text.strip(), page)}\n<!-- end -->"
 
-    return _PART.sub(part, page.read_text(encoding="utf-8"))
+    text = page.read_text(encoding="utf-8")
+    if len(re.findall(r"^<!-- ", text, re.M)) != 2 * text.count("<!-- end -->"):
+        raise ValueError(f"A part of {page} lacks one of its two comments, so text of yours would be replaced.")
+    return for_repository(_PART.sub(part, text))
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def test_a_diff_adds_only_lines_of_apps_that_are_run():
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_no_block_escapes_the_tests_by_its_kind(page):
     kinds = re.findall(r"^ *```(\w+)", page.read_text(), re.M)
-    assert set(kinds) <= {"python", "sh", "console", "diff", "text", "toml", "csv", "yaml"}
+    assert set(kinds) <= {"python", "pycon", "sh", "console", "diff", "text", "toml", "csv", "yaml", "bibtex"}
 
 
 def test_commands_for_other_machines_are_understood():

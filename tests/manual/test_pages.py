@@ -4,10 +4,11 @@ import ast
 import inspect
 import pkgutil
 import re
+import tomllib
 
 import pytest
 
-from docs import generate
+from docs import api, generate
 from docs.links import headings, with_links
 from fedext import strategies
 from tests.manual.pages import PAGES, ROOT, blocks, name_of
@@ -46,15 +47,13 @@ def test_a_reference_becomes_a_link_from_its_page():
     assert with_links(text, ROOT / "docs/reference/any.md") == linked
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "<!-- made from" in page.read_text()], ids=name_of)
+@pytest.mark.parametrize("page", [page for page in PAGES if "<!-- end -->" in page.read_text()], ids=name_of)
 def test_what_is_made_from_the_code_is_up_to_date(page):
     assert generate.filled(page) == page.read_text(), "run: make docs"
 
 
 def test_the_reference_shows_every_public_name():
-    shown = [
-        pkgutil.resolve_name(name) for page in PAGES for name in re.findall(r"^#+ ::: (\S+)", page.read_text(), re.M)
-    ]
+    shown = [pkgutil.resolve_name(name) for name in api.shown_names()]
     assert [name for name in PUBLIC if pkgutil.resolve_name(name) not in shown] == []
 
 
@@ -79,3 +78,23 @@ def test_troubleshooting_quotes_messages_that_exist():
     quoted = re.findall(r"^### ([^`].*)", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
     assert len(quoted) > 20
     assert [line for line in quoted if not all(words.strip() in texts for words in line.split("…"))] == []
+
+
+def test_the_repository_shows_a_public_names_docstring_and_the_site_its_directive():
+    page = "<!-- ## ::: fedext.strategies.Hinge { members: [] } -->\nstale\n<!-- end -->\n"
+    assert api.for_site(page) == "## ::: fedext.strategies.Hinge\n    options: { members: [] }\n"
+    filled = api.for_repository(page)
+    assert "## `Hinge`\n\n    Hinge(slope=10.0, grace=4)\n" in filled
+    assert "\n- `grace`: " in filled
+    assert "\nstale\n" not in filled
+
+
+def test_a_part_without_its_end_is_refused_before_it_takes_the_next(tmp_path):
+    (page := tmp_path / "page.md").write_text("<!-- made from os -->\nMine.\n<!-- made from re -->\n<!-- end -->\n")
+    with pytest.raises(ValueError, match="lacks one of its two comments"):
+        generate.filled(page)
+
+
+def test_the_citation_has_the_projects_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert f"version {version}}}" in (ROOT / "docs/how-to/cite.md").read_text()

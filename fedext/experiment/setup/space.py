@@ -24,12 +24,6 @@ place of that setting's range.
 
 A strategy of your own declares its ranges in a class method, with each one's values in order. An empty range keeps `lr`
 or `local_steps` out of the search.
-
-```py
-@classmethod
-def tuning_ranges(cls, concurrency):
-    return {"buffer_size": [1, 2, 3, 5, 10], "fairness": [0.25, 0.5, 1.0]}
-```
 """
 
 import dataclasses
