@@ -1,5 +1,6 @@
 """Draws the timelines of the concepts page from the logs of real simulations. `make tutorials` runs it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -26,7 +27,7 @@ def _echo(message: Message, context: Context) -> Message:
 
 
 def _draw(axes: Axes, title: str, strategy: EventStrategy[Any], fleet: Fleet, shows_staleness: bool = False) -> None:
-    log: list[dict[str, Any]] = []
+    log: list[Mapping[str, Any]] = []
     model, config = ArrayRecord([np.zeros(125_000)]), ConfigRecord({"local-steps": 1})  # of 8 Mbit
     simulate(strategy, _app, model, fleet, max_seconds=2 * _SECONDS, train_config=config, on_event=log.append)
     sent = {event["task"]: event["time"] for event in log if event["kind"] == "dispatch"}
