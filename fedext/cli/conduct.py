@@ -3,6 +3,7 @@
 import gc
 import json
 import shlex
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from fedext.experiment.study.scores import SCORES_FILE
 from fedext.report import answer
 from fedext.report.publish import refuse_foreign
 from fedext.runs import ranking
+from fedext.runs.finding import find_comparisons, find_runs
 from fedext.runs.formats import format_setting, format_wait
 from fedext.runs.history import History
 from fedext.runs.label import LABEL_FILE
@@ -53,7 +55,19 @@ def conduct(spec: Spec, out: Path | None) -> tuple[Path, dict[Path, ranking.Rank
             gc.unfreeze()
     if Path() not in rankings:
         output.publish_study(rankings, out)
+    if spec.resume:
+        _tell_of_other_runs(out, rankings.values())
     return out, rankings
+
+
+def _tell_of_other_runs(out: Path, rankings: Iterable[ranking.Ranking]) -> None:
+    reported = {row.run.folder.resolve() for one in rankings for row in one.rows}
+    if others := [folder for folder in find_runs(find_comparisons(out)) if folder.resolve() not in reported]:
+        which = f"{len(others)} other runs in {out}, such as" if others[1:] else f"another run in {out},"
+        print(
+            f"This report leaves out {which} {others[0].relative_to(out)}. "
+            f"For a report of all: fedext report {shlex.quote(str(out))}"
+        )
 
 
 def _refuse_taken(folder: Path) -> None:

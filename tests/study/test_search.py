@@ -71,6 +71,15 @@ def test_each_strategy_gets_the_same_runs_and_its_leaders_fresh_seeds(small):
         assert {(line["chosen"], line["tried"]) for line in study.table if line["strategy"] == name} == {(best, 6)}
 
 
+def test_a_search_names_the_settings_that_it_never_varied(small, capsys):
+    compare(**small | {"tune": 2, "out": "o", "quiet": False})
+    # The second run moves the first setting, which is the rate. The length of a task is given.
+    assert "The search for fedbuff never varied buffer_size, server_lr. Raise --tune." in capsys.readouterr().err
+    assert "fault" not in Path("o/best.toml").read_text()
+    compare(**small | {"tune": 2, "strategy": "fedavg", "quiet": False})
+    assert "never varied" not in capsys.readouterr().err
+
+
 def test_a_search_that_is_interrupted_goes_on_to_the_same_result(small, monkeypatch):
     compare(**small, tune=10, out="unbroken")
     measure, calls = spread.measure, count(1)

@@ -79,6 +79,8 @@ def _document(spec: Spec) -> dict[str, Any]:
             value = (*others, value) if (others := getattr(spec, option.others, ())) else value
             is_list = isinstance(value, tuple)
             document[option.flag] = [written(option, one) for one in value] if is_list else written(option, value)
+    if "faulty" not in document and spec.fault == OPTIONS["fault"].default:  # it would read as if nodes were faulty
+        document.pop("fault")
     return document | {"parameters": spec.parameters}
 
 

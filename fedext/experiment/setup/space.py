@@ -76,6 +76,10 @@ class Axis(NamedTuple):
             return cls(path, values, (len(values) - 1) // 2)
         return cls(path, values, values.index(min(values, key=lambda value: abs(value - usual))))
 
+    @property
+    def name(self) -> str:
+        return OPTIONS[self.path].flag if self.path in TRAINING else self.path.removeprefix(f"{APP_CONFIG}.")
+
 
 @dataclass(frozen=True)
 class Space:
@@ -108,8 +112,7 @@ class Space:
         table, chosen = dict(self.table), {}
         for axis, place in zip(self.axes, point, strict=True):
             table = with_entry(table, axis.path, value := axis.values[place])
-            name = OPTIONS[axis.path].flag if axis.path in TRAINING else axis.path.removeprefix(f"{APP_CONFIG}.")
-            chosen[name] = shown(value)
+            chosen[axis.name] = shown(value)
         (candidate,) = candidates(dataclasses.replace(self.spec, lists={}, parameters={self.name: table}), self.name)
         return dataclasses.replace(candidate, chosen=chosen)
 

@@ -6,6 +6,7 @@ again if it has none: that is, if it is for tuning, ran on a worker, or is in Fl
 You may change the experiment before you resume it.
 
 - If you add strategies, seeds or values, only what is new is run. The runs of those that you drop stay in the folder.
+  They are left out of the report, and a line says so.
 - A run whose settings have changed moves to `superseded/`, and is made again. So does one whose `module:name` file has
   changed, but a change in what that file imports is not noticed. An earlier `tuning.csv` or `best.toml` that differs
   from the new one moves there too.

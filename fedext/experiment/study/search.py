@@ -12,8 +12,8 @@ seeds are those of `--tuning-seed`, and then others from 1000 on that are not re
    leaders on two seeds each. The one with the best mean over all its seeds is chosen.
 
 Stopping early can lose a setting that starts slowly and ends well, and a few runs cannot cover five settings. So raise
-N where a comparison is close. A low target favours rates that are quick but unsteady, so aim near the accuracy that you
-want to end with.
+N where a comparison is close, or where a warning names settings that were never varied. A low target favours rates that
+are quick but unsteady, so aim near the accuracy that you want to end with.
 
 The same command gives the same search with any number of `--workers`, and `--resume` repeats no run that is done.
 Another release of Optuna, or a processor that rounds differently, may lead to other settings.
@@ -78,6 +78,9 @@ class Search:
         on_progress(self.runs, self.runs, self.best)
         if self.race.target and self._searched[self._best_point].time_to_target is None and not self._has_reached():
             log.warning("No setting of %s met the target in tuning, so the final value chose.", self.space.name)
+        places = zip(self.space.axes, zip(*self._searched, strict=True), strict=True)
+        if unvaried := [axis.name for axis, tried in places if len(set(tried)) == 1 < len(axis.values)]:
+            log.warning("The search for %s never varied %s. Raise --tune.", self.space.name, ", ".join(unvaried))
 
     def lines(self) -> Iterator[dict[str, Any]]:
         """Yield a line for each run, for tuning.csv."""
