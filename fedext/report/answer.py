@@ -2,7 +2,8 @@
 
 Unless [the seeds support a winner](docs/reference/studies.md#who-wins), it begins with "No clear winner", or after a
 single seed with "With this seed". The second sentence gives a winner's lead, or names the strategies that the seeds do
-not tell apart. The answer also warns you of these things:
+not tell apart, or those whose runs ended too soon to prove them slower. Of a single run, the answer says how it ended.
+It also warns you of these things:
 
 - Some node failed every task, or the seeds changed nothing.
 - The target is too easy: it took no more than two updates, or every run met it when it was first scored.
@@ -13,11 +14,11 @@ A tuned strategy is shown with the setting that won, and the number tried. Any t
 
 import math
 
-from fedext.core.target import Target, is_accuracy
+from fedext.core.target import ASK_DIRECTION, Target, is_accuracy
 from fedext.runs.formats import format_metric, format_seconds, format_setting, listed
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, Standing, range_of
-from fedext.runs.verdict import FEWEST_SEEDS, Lead, seeds_changed_nothing, verdict
+from fedext.runs.verdict import FEWEST_SEEDS, Lead, lead_over, seeds_changed_nothing, verdict
 
 _FEWEST_UPDATES = 2
 
@@ -25,7 +26,8 @@ _FEWEST_UPDATES = 2
 def headline(ranking: Ranking) -> str:
     """Say in a sentence which strategy was best, and by how much. Only one that the seeds support is a winner."""
     if ranking.obstacle:
-        return ranking.obstacle
+        asks = ASK_DIRECTION.format(ranking.first.metric) in ranking.obstacle
+        return ranking.obstacle if ranking.runs[1:] or asks else _how_it_went(ranking.first)
     names = listed([one.title for one in ranking.standings if one.badness == ranking.standings[0].badness])
     target, of_seeds = ranking.first.label.target, " (median of the runs)" if ranking.has_repeats else ""
     text = _first_to(target, ranking, names, of_seeds) if target else _best_at_the_end(ranking, names, of_seeds)
@@ -41,13 +43,38 @@ def caveat(ranking: Ranking) -> str:
 
 
 def advisable(ranking: Ranking) -> History | None:
-    """Return a run of the strategy that was first to the target, unless the runs cannot bear that out."""
+    """Return a run of the strategy that was first to the target, unless the runs cannot bear that out.
+
+    A tie with FedAvg is no reason to change. Among the others, FedBuff is the one to start with.
+    """
     best, *others = ranking.standings
     if ranking.obstacle or not (others and ranking.first.label.target) or math.isinf(best.badness):
         return None
-    if ranking.baseline and ranking.baseline.badness == best.badness:  # a tie is no reason to change
+    if ranking.baseline and ranking.baseline.badness == best.badness:
         best = ranking.baseline
+    else:
+        equals = [one for one in ranking.standings if _is_as_good(one, best)]
+        best = next((one for one in equals if one.runs[0].settings["strategy"] == "FedBuff"), best)
     return None if _broken_nodes(ranking) or _too_easy(ranking) else best.runs[0]
+
+
+def _is_as_good(rival: Standing, best: Standing) -> bool:
+    """It ties, or there were enough seeds to tell the two apart, and they do not."""
+    lead = lead_over(best, rival) if best.badness < rival.badness < math.inf else None
+    return rival.badness == best.badness or bool(lead and not lead.is_sure)
+
+
+def _how_it_went(run: History) -> str:
+    """One run has nothing to be ranked against."""
+    length = f"{run.versions:,} version{'s' * (run.versions != 1)} in {format_seconds(run.seconds)}"
+    if run.has_diverged:
+        return f"{run.title} diverged after {length}."
+    final, target = run.final(run.metric), run.label.target
+    score = f"no {run.metric or 'metric'}" if final is None else f"{format_metric(run.metric, final)} {run.metric}"
+    if run.is_complete:
+        return f"{run.title} ended with {score}, after {length}."
+    goal = f" The target is {format_metric(target.metric, target.level)}." if target else ""
+    return f"{run.title} has not finished. It has {score} so far, after {length}.{goal}"
 
 
 def _broken_nodes(ranking: Ranking) -> str:
@@ -55,7 +82,9 @@ def _broken_nodes(ranking: Ranking) -> str:
     for run in ranking.runs:
         if broken := [node for node in run.nodes_in_order() if node in run.failing and node not in run.finished]:
             error = run.failing[broken[0]].rstrip(".")
-            return f"In {run.folder.name}, every task failed on {len(broken)} of {len(run.spans)} nodes: {error}."
+            names = listed([run.names.get(node, f"node {node}") for node in broken])
+            every = f"In the run {run.folder.name}, every" if ranking.runs[1:] else "Every"
+            return f"{every} task failed on {len(broken)} of {len(run.spans)} nodes ({names}): {error}."
     return ""
 
 
@@ -90,8 +119,20 @@ def _over_seeds(ranking: Ranking) -> str:
         return f"It beats every other strategy seed by seed, and {found.nearest.rival.title} by {size} ({interval})."
     if found.close and len({run.seed for run in best.runs}) < FEWEST_SEEDS:
         return f"{text}It takes {FEWEST_SEEDS} seeds or more to settle which is best."
-    rivals = listed([one.title for one in found.close])
-    return f"{text}These seeds do not tell {best.title} from {rivals}." if rivals else text.strip()
+    cut_short = [one.title for one in found.close if _ran_out_of_time(one)]
+    if rivals := listed([one.title for one in found.close if one.title not in cut_short]):
+        text += f"These seeds do not tell {best.title} from {rivals}. "
+    if cut_short:
+        limit = "--rounds" if any(run.stop_reason == "num_rounds" for run in ranking.runs) else "--max-seconds"
+        text += f"The runs ended too soon to prove {listed(cut_short)} slower. Raise {limit}."
+    return text.strip()
+
+
+def _ran_out_of_time(standing: Standing) -> bool:
+    """Its median is a miss, and not for a reason that more time would leave as it is, such as diverging."""
+    missed = (run for run in standing.runs if not run.at_target)
+    is_miss = standing.runs[0].label.target and math.isinf(standing.badness)
+    return bool(is_miss) and all(run.stop_reason in ("max_seconds", "num_rounds") for run in missed)
 
 
 def lead_in_words(lead: Lead, ranking: Ranking) -> tuple[str, str]:
@@ -113,7 +154,8 @@ def _between_evaluations(ranking: Ranking) -> str:
     best, *others = ranking.standings
     if not (close := listed([other.title for other in others if other.soonest < best.badness < math.inf])):
         return ""
-    return f"{close} may have met the target sooner than {best.title}, between two evaluations. Evaluate more often."
+    doubt = f"{close} may have met the target sooner than {best.title}, between two evaluations."
+    return f"{doubt} Raise --evaluations, or give --evaluate-every 1."
 
 
 def tuning_notes(ranking: Ranking) -> list[str]:

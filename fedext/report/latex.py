@@ -1,7 +1,9 @@
 """A table as a `tabular` for booktabs."""
 
+# ruff: noqa: RUF001  (the signs are meant)
+
 import re
-import textwrap
+import unicodedata
 from collections.abc import Mapping, Sequence
 
 from fedext.report.table import Cell
@@ -19,14 +21,45 @@ _ESCAPES = (
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         '"': r"\texttt{\char34}",
-        "±": r"$\pm$",
     }
 )
-_NOTE_LETTERS = 130  # fit a page's width in small print
+# pdflatex refuses most of these, and takes the others from another font.
+_SIGNS = {
+    **{"±": r"\pm", "×": r"\times", "≤": r"\leq", "≥": r"\geq", "≠": r"\neq", "≈": r"\approx", "∼": r"\sim", "−": "-"},
+    **{"→": r"\rightarrow", "←": r"\leftarrow", "↑": r"\uparrow", "↓": r"\downarrow", "∞": r"\infty", "∈": r"\in"},
+    **{"√": r"\surd", "∇": r"\nabla", "∆": r"\Delta", "ℓ": r"\ell", "ϵ": r"\epsilon", "ϕ": r"\phi"},
+}
+# By Unicode's names. TeX spells a few otherwise, and has no command for a letter that looks like a Latin one.
+_SMALL = {"epsilon": r"\varepsilon", "lamda": r"\lambda", "omicron": "o", "final sigma": r"\varsigma"}
+_CAPITALS = {"lamda": r"\Lambda"} | {
+    name: rf"\mathrm{{{latin}}}"
+    for name, latin in zip(
+        ("alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "omicron", "rho", "tau", "chi"),
+        "ABEZHIKMNOPTX",
+        strict=True,
+    )
+}
 
 
 def escape(text: str) -> str:
-    return re.sub("-(?=-)", "-{}", printable(text).translate(str.maketrans(_ESCAPES)))
+    return re.sub("-(?=-)", "-{}", "".join(map(_escaped, printable(text))))
+
+
+def _escaped(character: str) -> str:
+    return f"${maths}$" if (maths := _as_maths(character)) else _ESCAPES.get(character, character)
+
+
+def _as_maths(character: str) -> str | None:
+    if character in _SIGNS:
+        return _SIGNS[character]
+    if len(unicodedata.normalize("NFKC", character)) > 1:
+        return None
+    plain = unicodedata.normalize("NFKD", character)[0]  # a micro sign becomes a mu, and an index its digit
+    if "\N{GREEK CAPITAL LETTER ALPHA}" <= plain <= "\N{GREEK SMALL LETTER OMEGA}":
+        name = unicodedata.name(plain).partition(" LETTER ")[2].lower()
+        return _SMALL.get(name, f"\\{name}") if plain.islower() else _CAPITALS.get(name, f"\\{name.title()}")
+    place = {"<sub>": "_", "<super>": "^"}.get(unicodedata.decomposition(character).partition(" ")[0])
+    return f"{{}}{place}{{{_SIGNS.get(plain, plain)}}}" if place and plain in "0123456789+−" else None
 
 
 def tabular(blocks: Sequence[Sequence[Mapping[str, Cell]]], notes: Sequence[str]) -> str:
@@ -43,11 +76,21 @@ def tabular(blocks: Sequence[Sequence[Mapping[str, Cell]]], notes: Sequence[str]
                 rows[-1] += "[-2pt]"  # small print needs less than a line, and fifteen methods must fit a page
                 rows.append(_row([text and rf"{{\scriptsize {text}}}" for text in texts]))
             rows[-1] += "[2pt]" * bool(below)
-    parts = (part for note in notes for part in textwrap.wrap(note, _NOTE_LETTERS, break_on_hyphens=False))
-    footer = (rf"\multicolumn{{{len(headings)}}}{{@{{}}l@{{}}}}{{\scriptsize {escape(part)}}}" for part in parts)
     columns = f"l{'r' * (len(headings) - 1)}"
-    head = (r"% Needs \usepackage{booktabs}.", rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule")
-    return "\n".join((*head, *rows, r"\bottomrule", *(_row([note]) for note in footer), "\\end{tabular}\n"))
+    body = [rf"\begin{{tabular}}{{@{{}}{columns}@{{}}}}", r"\toprule", *rows, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join((r"% Needs \usepackage{booktabs}.", *(_above(body, notes) if notes else body), ""))
+
+
+def _above(body: Sequence[str], notes: Sequence[str]) -> list[str]:
+    """The table is set into a box first, so that the notes can wrap to its width."""
+    return [
+        r"\mbox{\sbox0{%",
+        *body[:-1],
+        body[-1] + "}%",
+        r"\begin{minipage}{\wd0}\usebox0\par\smallskip\scriptsize\raggedright",
+        *(rf"{escape(note)}\par" for note in notes),
+        r"\end{minipage}}",
+    ]
 
 
 def _row(texts: list[str]) -> str:

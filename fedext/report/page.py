@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedext.report import answer, study, table
 from fedext.runs.formats import format_count, format_metric, format_seconds
 from fedext.runs.history import History
-from fedext.runs.nodes import Speeds, health, slow_half_share
+from fedext.runs.nodes import Speeds, by_speed, health, slow_half_share
 from fedext.runs.ranking import Ranking, Standing, alike, devices_of
 
 _LONGEST_FILE_NAME = 60
+_FEW_DEVICES = 10  # among more, a single one says little
 _TEMPLATES = Environment(
     loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
 )
@@ -38,6 +40,7 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
     if ranking.is_one_task and first.seed is not None:
         which = f"the runs with seed {first.seed}"
     timelines = inside.Timelines(shown, speeds.of(first))
+    is_small = all(1 < len(run.spans) <= _FEW_DEVICES for run in runs)
     with canvas.styled():
         charts = {
             "progress": saved(progress.charts(ranking, looks)),
@@ -51,13 +54,13 @@ def write_page(ranking: Ranking, path: Path, figures: Path) -> None:
         "page.html.jinja",
         path,
         **_answer(ranking),
-        task=first.label.task if ranking.is_one_task else {},
+        task=_task(runs) if ranking.is_one_task else {},
         tuning=table.remarks(ranking),
         colours={name: look["color"] for name, look in looks.items()},
         healths=list(filter(None, map(health, runs))),
         charts=charts,
         figures=figures.name,
-        inclusion=[_inclusion(standing, speeds) for standing in ranking.standings],
+        inclusion=[_inclusion(standing, speeds, is_small) for standing in ranking.standings],
         unevaluated=[one.title for one in ranking.standings if not any(run.by_node for run in one.runs)],
         activity_colours={activity.value: colour for activity, colour in inside.ACTIVITY_COLOURS.items()},
         timelines=timelines,
@@ -79,7 +82,8 @@ def write_index(conditions: Sequence[study.Condition], path: Path, figures: Path
         {"name": one.heading, "link": quote(os.fsencode(one.folder / path.name)), **_answer(one.ranking)}
         for one in conditions
     ]
-    lines, notes = [line for block in study.blocks(conditions) for line in block], study.notes(conditions)
+    lines = [line for block in study.blocks(conditions) for line in block]
+    notes = study.notes(conditions, study.IN_PRINT)
     _render("study.html.jinja", path, conditions=answers, table=lines, notes=notes, chart=chart, svg=svg)
 
 
@@ -102,12 +106,32 @@ def _free_name(wanted: str, folder: Path) -> str:
     return name
 
 
-def _inclusion(standing: Standing, speeds: Speeds) -> dict[str, table.Cell]:
+def _task(runs: Sequence[History]) -> dict[str, Any]:
+    """A real run's label has the split that the server offered, but a device may have trained on its own data."""
+    task = dict(runs[0].label.task)
+    if runs[0].is_simulated:
+        return task
+    nodes = " to ".join(map(str, dict.fromkeys(extreme(len(run.spans) for run in runs) for extreme in (min, max))))
+    return {name: value for name, value in task.items() if name not in ("partition", "clients")} | {"nodes": nodes}
+
+
+def _slowest_share(run: History, speeds: Speeds) -> float | None:
+    """A device that finished no task may be the slowest, so all speeds must be known. Equals count by their mean."""
+    known = speeds.of(run)
+    if not run.staleness or run.spans.keys() - known.keys():
+        return None
+    bins = by_speed((known[node], run.updates_of[node] / len(run.staleness)) for node in run.spans)
+    return statistics.fmean(bins[-1].values)
+
+
+def _inclusion(standing: Standing, speeds: Speeds, is_small: bool) -> dict[str, table.Cell]:
     unheard = standing.over_runs(lambda run: len(run.spans.keys() - run.updates_of.keys()))
     slow_share = standing.over_runs(lambda run: slow_half_share(run, speeds))
+    slowest = standing.over_runs(lambda run: _slowest_share(run, speeds))
     return {
         "Strategy": table.Cell(standing.title),
-        "Updates from the slower half": table.cell(slow_share, lambda share: f"{share:.0%}"),
+        "Updates from the slower half": table.cell(slow_share, "{:.0%}".format),
+        **({"From the slowest device": table.cell(slowest, "{:.0%}".format)} if is_small else {}),
         "Devices with no update": table.cell(unheard, format_count),
         "Tasks lost": table.cell(standing.over_runs(lambda run: run.failures + run.dropped), format_count),
     }
@@ -120,6 +144,6 @@ def _details(run: History) -> tuple[str, str, str]:
         final is not None and f"final {run.metric} {format_metric(run.metric, final)}",
         f"{run.versions:,} versions in {format_seconds(run.seconds)}",
     )
-    settings = {"task": run.label.task, **run.settings, "libraries": run.libraries}
+    settings = {"task": _task([run]), **run.settings, "libraries": run.libraries}
     lines = (f"{name}: {json.dumps(value, ensure_ascii=False)}" for name, value in settings.items())
     return run.folder.name, ", ".join(part for part in parts if isinstance(part, str)), "\n".join(lines)

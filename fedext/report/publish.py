@@ -4,13 +4,14 @@ r"""A report is a page, its figures and some tables, beside the run folders that
 |---|---|
 | `report.html` | The answer, the table and every figure. It has no script, fetches nothing, and can be sent by itself |
 | `report-figures/` | Each figure as PDF and as PNG |
-| `report-table.tex` | The page's table, for `\input`. It needs `\usepackage{booktabs}` |
+| `report-table.tex` | The page's table with the answer under it, for `\input`. It needs `\usepackage{booktabs}` |
 | `report-table.csv` | A row for each strategy |
 | `summary.csv` | A row for each run |
 | `curves.csv` | A row for each score of each run |
 | `per_client.csv` | Each client's scores in the last federated evaluation, if there was one |
 
-With all its columns, the LaTeX table is 6.5 inches wide in `\small`. Letters beyond ASCII are left as they are in it.
+With all its columns, the LaTeX table is 6.5 inches wide in `\small`. Its notes wrap to its width. Greek letters,
+indices and usual signs such as ≤ are written as maths, and other letters beyond ASCII are left as they are.
 """
 
 # The record has each file's checksum. While files change, it has both the old and the new, so whatever a kill leaves is
@@ -26,7 +27,7 @@ from pathlib import Path
 from typing import Any
 
 from fedext.core.errors import RunError, SettingError
-from fedext.report import latex, page, study, summary, table
+from fedext.report import answer, latex, page, study, summary, table
 from fedext.runs.history import History
 from fedext.runs.ranking import Ranking, rank
 from fedext.store.files import read_json, remove_scratch, replacing, write_json
@@ -48,7 +49,7 @@ _UNRECORDED = {
     PAGE_FILE: rb'<!doctype html>.{,999}<title>fedext report</title>.*<p class="brand">',
     SUMMARY_FILE: rb"strategy,seed,time_to_target_s,speedup_over_fedavg,[\w,]*,chosen,tried\r",
     TABLE_FILE: rb"strategy,runs,metric,target,reached,[\w,]*,chosen,tried\r",
-    LATEX_FILE: rb"% Needs \\usepackage\{booktabs\}\.\s+\\begin\{tabular\}\{@",
+    LATEX_FILE: rb"% Needs \\usepackage\{booktabs\}\.\s+(\\mbox\{\\sbox0\{%\s+)?\\begin\{tabular\}\{@",
     CLIENTS_FILE: rb"strategy,seed,node\b[^\n]*\r",
     ".pdf": rb"%PDF.{,999}/MediaBox \[ 0 0 244\.8 ",
     ".png": rb"\x89PNG.{12}\0\0\x03\xfc.{,99}Matplotlib",
@@ -65,7 +66,8 @@ def publish(runs: Sequence[History], out: Path) -> tuple[Ranking, list[str]]:
             if found := list(lines(ranking)):
                 summary.write_csv(found, draft / name)
         cells, ranked = table.cells(ranking), len(ranking.standings)
-        (draft / LATEX_FILE).write_text(latex.tabular([cells[:ranked], cells[ranked:]], table.notes(ranking)), "utf-8")
+        notes = [f"{answer.headline(ranking)} {answer.caveat(ranking)}".rstrip(), *table.notes(ranking)]
+        (draft / LATEX_FILE).write_text(latex.tabular([cells[:ranked], cells[ranked:]], notes), "utf-8")
         (draft / FIGURES_FOLDER).mkdir()
         page.write_page(ranking, draft / PAGE_FILE, draft / FIGURES_FOLDER)
         return ranking, _install(draft, out, runs)
@@ -79,7 +81,7 @@ def publish_study(conditions: Sequence[study.Condition], out: Path) -> list[str]
             if found := study.lines_of(conditions, lines):
                 summary.write_csv(found, draft / name)
         parts = (conditions[start : start + _LATEX_COLUMNS] for start in range(0, len(conditions), _LATEX_COLUMNS))
-        tables = (latex.tabular(study.blocks(part), study.notes(part)) for part in parts)
+        tables = (latex.tabular(study.blocks(part), study.notes(part, study.IN_PRINT)) for part in parts)
         (draft / LATEX_FILE).write_text("\n".join(tables), "utf-8")
         (draft / FIGURES_FOLDER).mkdir()
         page.write_index(conditions, draft / PAGE_FILE, draft / FIGURES_FOLDER)

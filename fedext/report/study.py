@@ -18,6 +18,7 @@ for a name. A `report.html` of your own there stops the command before it trains
 file stays, and a line says so.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -25,12 +26,14 @@ from typing import Any, NamedTuple
 
 from fedext.report import answer, table
 from fedext.report.table import BLANK, Cell
-from fedext.runs.formats import format_metric, format_seconds
+from fedext.runs.formats import format_metric, format_seconds, listed, printable
 from fedext.runs.label import NAMED
 from fedext.runs.ranking import Ranking, Standing
 from fedext.runs.verdict import verdict
 
 METHOD = "Method"
+# What the notes call the mark of a winner, and that of the first where there is none.
+IN_TERMINAL, IN_PRINT = ("marked *", "marked ~"), ("bold", "underlined")
 
 
 class Condition(NamedTuple):
@@ -82,16 +85,28 @@ def blocks(conditions: Sequence[Condition]) -> list[list[dict[str, Cell]]]:
     return [[line("Measure", _measure)], lines("standings"), lines("references"), verdicts]
 
 
-def notes(conditions: Sequence[Condition]) -> list[str]:
+def notes(conditions: Sequence[Condition], marks: tuple[str, str] = IN_TERMINAL) -> list[str]:
     counts = {len(standing.runs) for one in conditions for standing in one.ranking.standings}
     if counts == {1}:
         return ["Each method ran once in a condition, which cannot name a winner. Give three seeds or more."]
     return [
         f"A cell has the median of {counts.pop() if len(counts) == 1 else 'the'} seeds, their range, and their mean ± "
         "standard deviation.",
-        "A winner beats every other method, seed by seed, by a paired 95% interval. Where there is none, the methods "
-        "that the seeds do not tell from the first are marked with it.",
+        f"A winner is {marks[0]}, and beats every other method, seed by seed, by a paired 95% interval. Where there is "
+        f"none, the first and the methods that the seeds do not tell from it are {marks[1]}.",
+        *_unbeaten(conditions),
     ]
+
+
+def _unbeaten(conditions: Sequence[Condition]) -> list[str]:
+    """Say why there is no winner, where the marks or a sure lead over the second would suggest one."""
+    names = []
+    for one in conditions:
+        found = verdict(one.ranking)
+        is_clear = found.nearest and found.nearest.is_sure
+        names += [f"{rival.title} in {one.heading}" for rival in found.close if is_clear or math.isinf(rival.badness)]
+    text = "A lead over the second is not enough to win, and these runs do not prove the first better than"
+    return [f"{text} {printable(listed(names))}."] if names else []
 
 
 def _begun_at(standing: Standing) -> tuple[int, int]:
@@ -100,7 +115,8 @@ def _begun_at(standing: Standing) -> tuple[int, int]:
 
 def _cells(ranking: Ranking) -> dict[str, Cell]:
     found = verdict(ranking)
-    front = {one.name for one in (ranking.standings[0], *found.close)} if found.close and ranking.has_repeats else ()
+    firsts = (ranking.standings[0], *found.close) if found.close and ranking.has_repeats else ()
+    front = {one.name for one in firsts if math.isfinite(one.badness)}
 
     def cell(standing: Standing) -> Cell:
         mark = "winner" if standing is found.winner else "front" if standing.name in front else ""

@@ -7,13 +7,14 @@ median **wins** if, against every other strategy, that whole interval lies in it
 
 - It takes at least three seeds, and a winner must reach the target with each.
 - A rival's run that misses the target counts as meeting it when the run ended. Without a target, one that diverges
-  counts with the score of its first model. The lead is then only a lower bound, and reads "over".
+  counts with the score of its first model. The lead is then only a lower bound, and reads "over". If that bound is
+  too weak to name a winner, the answer says so, and longer runs will settle it.
 - Such a run may lie far from the other seeds, which widens the interval. With a target, one that diverges early
   even counts as quick. So a rival that diverges with one seed can leave a comparison without a winner.
 - The interval covers the luck of the seeds. It does not cover the luck of the tuning, nor another data set.
 
 In a study's table, a winner is bold, or has `*` in the terminal. If there is none, the first and those that the seeds
-do not tell from it are underlined, or have `~`.
+do not tell from it are underlined, or have `~`. One whose median is a miss, or has diverged, gets no mark.
 """
 
 import math

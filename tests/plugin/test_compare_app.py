@@ -161,7 +161,7 @@ def test_there_is_no_advice_while_a_site_fails_and_mended_code_runs_again(tmp_pa
     ]
     assert main(command) == 0
     said = capsys.readouterr()
-    assert "every task failed on 1 of 3 nodes: AssertionError: no file." in said.out
+    assert re.search(r"every task failed on 1 of 3 nodes \([\w -]+\): AssertionError: no file\.", said.out)
     assert "ServerApp" not in said.out
     assert "faulty_app.py, line" in said.err
 

@@ -70,8 +70,8 @@ def test_a_miss_counts_against_the_median_and_is_owned_up_to(tmp_path):
         ("missed", ("1.5 s", "missed")),
     ]
     assert texts(ranking, "Strategy", "Reached") == [["steady", "2 of 3"], ["lucky", "1 of 3"]]
-    assert (
-        answer.caveat(ranking) == "steady missed the target in 1 of 3 runs. These seeds do not tell steady from lucky."
+    assert answer.caveat(ranking) == (
+        "steady missed the target in 1 of 3 runs. The runs ended too soon to prove lucky slower. Raise --max-seconds."
     )
     line = table.numbers(ranking)[0]
     assert [line[f"time_to_target_s_{part}"] for part in ("median", "min", "max")] == [9, 6, None]
@@ -138,8 +138,36 @@ def test_a_lead_that_falls_between_two_evaluations_is_in_doubt(tmp_path, seconds
     # seen to with its fourth, and might have with its third: at 3 s, or at 3.75 s. Scored only at the end, at any time.
     runs = repeats(tmp_path, "often", [1.2]) + repeats(tmp_path, "seldom", [seconds], evaluate_every=every)
     assert answer.headline(ranked(runs)).startswith("With this seed, often reached 30.0% accuracy first, after 3.6 s")
-    doubt = "seldom may have met the target sooner than often, between two evaluations. Evaluate more often."
-    assert answer.caveat(ranked(runs)).endswith(doubt) == is_in_doubt
+    doubt = "seldom may have met the target sooner than often, between two evaluations. Raise --evaluations"
+    assert (doubt in answer.caveat(ranked(runs))) == is_in_doubt
+
+
+@pytest.mark.parametrize(
+    ("rival", "advised"),
+    [([1], "fedbuff"), ([1.1], "fedasync"), ([0.9, 1.5, 1.4], "fedbuff"), ([2, 2.4, 2.9], "fedasync")],
+    ids=["a tie", "one seed", "seeds that do not tell", "seeds that do"],
+)
+def test_fedbuff_is_advised_unless_the_runs_tell_another_from_it(tmp_path, rival, advised):
+    first = repeats(tmp_path, "fedasync", [1, 1.2, 1.4][: len(rival)])
+    for run in first:
+        run.settings["strategy"] = "FedAsync"
+    ranking = ranked(first + repeats(tmp_path, "fedbuff", rival))
+    assert (ranking.standings[0].name, answer.advisable(ranking).label.strategy) == ("fedasync", advised)
+
+
+def test_a_single_run_is_told_by_how_it_ended(tmp_path):
+    run = make_run(tmp_path, FedBuff(1), "fedbuff", level=None, speeds=[5])  # versions at 5 and 10 s
+    assert answer.headline(ranked([run])) == "FedBuff ended with 20.0% accuracy, after 2 versions in 12 s."
+    run.stop_reason = "interrupted"
+    assert answer.headline(ranked([run])).startswith("FedBuff has not finished. It has 20.0% accuracy so far")
+    run.stop_reason, run.scores = "max_seconds", {}
+    assert answer.headline(ranked([run])) == "FedBuff ended with no metric, after 2 versions in 12 s."
+
+
+def test_nodes_that_failed_every_task_are_named(tmp_path):
+    run = make_run(tmp_path, FedBuff(1), "fedbuff", speeds=[1, 99, 99])
+    run.names[1], run.failing = "east", {1: "no file", 2: "no file"}
+    assert answer.caveat(ranked([run])) == "Every task failed on 2 of 3 nodes (node 2 and east): no file."
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from fedext import Target
 from fedext.cli.output import publish
 from fedext.report import latex, table
+from fedext.report.publish import refuse_foreign
 from fedext.runs.reading import read_history
 from fedext.strategies import AdaptiveFedProx, FedBuff
 from tests.helpers import client, play
@@ -92,7 +93,49 @@ def test_latex_sets_the_table_and_a_figure_with_the_names_intact(awkward, tmp_pa
         assert part in text
 
 
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_notes_leave_a_tables_width_alone_and_may_hold_greek_and_signs(tmp_path):
+    letters = " ".join(map(chr, [*range(0x391, 0x3CF), 0xB5, 0x3D1, 0x3D5, 0x3F5, 0x2081, 0xB2, 0x207B, 0x2212]))
+    lines = [[{"Method": table.Cell("a name of some length"), "Time": table.Cell("3 s")}]]
+    (tmp_path / "bare.tex").write_text(latex.tabular(lines, []), "utf-8")
+    (tmp_path / "noted.tex").write_text(latex.tabular(lines, [letters, "≤ ≥ ± → ≈ ∞ " * 30]), "utf-8")
+    measures = "".join(
+        rf"\sbox2{{\input{{{name}}}}}\typeout{{width=\the\wd2}}\usebox2\par" for name in ("bare", "noted")
+    )
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{measures}\end{{document}}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"]
+    log = subprocess.check_output(command, cwd=tmp_path, input="", text=True, errors="replace")
+    bare, noted = re.findall(r"width=([\d.]+)pt", log)
+    assert (noted, "Overfull" in log) == (bare, False)
+
+
+def test_the_latex_table_names_the_target_and_the_winner(tmp_path, no_page):
+    publish(repeats(tmp_path, "fedavg", [4, 2, 3.5]) + repeats(tmp_path, "quick", [1, 0.5, 1]), tmp_path)
+    text = (tmp_path / "report-table.tex").read_text()
+    assert r"quick reached 30.0\% accuracy first" in text
+    assert r"FedAvg by 3.83x (95\%: 3.16 to 4.63)" in text  # as worked out in test_answer
+    (tmp_path / ".fedext-report.json").unlink()
+    (tmp_path / "report.html").unlink(missing_ok=True)
+    for path in tmp_path.glob("*.csv"):
+        path.unlink()
+    refuse_foreign(tmp_path)  # it is still known for ours
+
+
+def test_a_real_run_shows_its_nodes_and_no_split_and_a_small_fleet_its_slowest_device(tmp_path):
+    task = {"dataset": "mine", "partition": "iid", "clients": 2}
+    run = make_run(tmp_path, FedBuff(1), "fedbuff", speeds=(1, 2, 6), labelled={"task": task})
+    run.settings["clock"] = "wall"
+    publish([run], tmp_path)
+    words = Page(tmp_path / "report.html").words
+    assert ("nodes 3" in words, "iid" in words, "clients 2" in words) == (True, False, False)
+    # Of 12 + 6 + 2 updates, the slower half gives the last 2 and half of the 6.
+    assert re.search(r"From the slowest device.* FedBuff 25% 10% ", words)
+
+
 def test_latex_escapes():
+    assert latex.escape("\N{GREEK SMALL LETTER ALPHA}≤λΔ₂é") == r"$\alpha$$\leq$$\lambda$$\Delta$${}_{2}$é"
     assert latex.escape("a_b & 5% \\input{x}\n$") == r"a\_b \& 5\% \textbackslash{}input\{x\} \$"
 
 

@@ -15,6 +15,7 @@ from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.conditions import conditions
 from fedext.experiment.setup.data_trial import DataTrial
 from fedext.report import answer, table
+from fedext.report import study as studies
 from fedext.runs.titles import titles
 from fedext.runs.verdict import verdict
 from fedext.strategies import FedAsync
@@ -81,6 +82,21 @@ def test_a_rival_that_missed_counts_as_just_in_time(tmp_path):
     assert (lead.size, lead.is_bound) == (pytest.approx(12 / (3 * statistics.geometric_mean([1, 1.1, 1.2]))), True)
 
 
+def test_a_rival_whose_runs_ended_too_soon_is_said_to_be_unproven_and_gets_no_mark(tmp_path):
+    # Against the 12 s that FedAvg had, the ratios are 4, 2 and 1.33: too far apart. Against FedAsync, all are near 1.2.
+    speeds = {"fedbuff": [1, 2, 3], "fedasync": [1.2, 2.4, 3.7], "fedavg": [9, 9, 9]}
+    ranking = ranked([run for name, own in speeds.items() for run in repeats(tmp_path, name, own)])
+    assert answer.caveat(ranking) == "The runs ended too soon to prove FedAvg slower. Raise --max-seconds."
+    columns = studies.conditions_of({Path("silos"): ranking})
+    assert [line["silos"].mark for line in studies.blocks(columns)[1]] == ["front", "", ""]
+    *_, marks, why = studies.notes(columns, studies.IN_PRINT)
+    assert marks.endswith("are underlined.")
+    assert why.endswith("do not prove the first better than FedAvg in silos.")
+    for run in ranking.standings[-1].runs:
+        run.stop_reason = "privacy"  # more time would not help
+    assert answer.caveat(ranking) == "These seeds do not tell FedBuff from FedAvg."
+
+
 def test_the_mean_and_the_deviation_stand_beside_the_median_unless_a_run_missed(tmp_path):
     ranking = two(tmp_path, [1, 1, 4], [2, 2, 9])  # 3, 3 and 12 s
     fast, slow = table.numbers(ranking)
@@ -109,6 +125,7 @@ def test_one_file_and_one_command_give_the_table_and_the_figure(no_page, capsys)
         for words in (f"{statistics.median(finals):.1%}", mean, "FedBuff", "Centralised", "time to 70.0%"):
             assert words in text
     assert (r"R\&D" in latex, page.figures) == (True, ["conditions"])
+    assert "bands run from the worst run to the best" in page.words
     assert Path("o/report-figures/conditions.pdf").exists()
     assert not Path("o/R_D_silos/tuning.csv").exists()  # a condition's own length of a task replaces the list
 
@@ -132,6 +149,17 @@ class TestWithoutPages:
         )
         with pytest.raises(SettingError, match="Give the hardest one last"):
             compare(**small | {"target": [0.8, 0.7], "stop_at_target": True})
+
+    def test_a_resumed_study_tells_of_the_runs_that_its_report_leaves_out(self, small, capsys):
+        options = small | {"out": "o", "quiet": False}
+        compare(**options, seed=[0, 1])
+        compare(**options, seed=[0, 1], resume=True)
+        assert "leaves out" not in capsys.readouterr().out
+        compare(**options, seed=2, resume=True)
+        last = capsys.readouterr().out.splitlines()[-1]
+        assert last.startswith("This report leaves out 2 other runs in o, such as fedbuff-seed")
+        assert main(last.partition(": fedext ")[2].split()) == 0
+        assert sorted(line["seed"] for line in read_csv(Path("o/summary.csv"))) == ["0", "1", "2"]
 
     def test_the_default_time_is_the_same_for_any_seeds(self, small):
         del small["max_seconds"]

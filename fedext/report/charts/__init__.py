@@ -15,5 +15,6 @@ numbers in its `note`s.
 
 A device's speed is the time that a task of the configured number of steps takes on it, links included. It is measured
 from the logs of all runs on the same devices, so it is unknown for a device that finished no task in any of them. The
-page counts those. Devices are shown in up to ten groups by speed.
+page counts those. Devices are shown in up to ten groups by speed. A table gives the share of the updates that came from
+the slower half of them and, for up to ten devices, from the slowest.
 """

@@ -1,8 +1,8 @@
 """A figure is 3.4 inches wide, which is one column of a paper. A PNG has 300 dpi, and a PDF embeds TrueType fonts.
 
 The colours are Okabe and Ito's, which stay apart under colour blindness. Each strategy also has a marker, and dashes
-once the colours repeat. FedAvg is grey. Long names are shortened in the middle. In the PDF and PNG files, a letter that
-DejaVu Sans lacks, such as a Chinese one, is a box unless a font such as Noto Sans CJK is installed.
+once the colours repeat. FedAvg is grey, with a cross. Long names are shortened in the middle. In the PDF and PNG files,
+a letter that DejaVu Sans lacks, such as a Chinese one, is a box unless a font such as Noto Sans CJK is installed.
 
 So that nothing is left in your home folder, each command has Matplotlib list the fonts anew. To keep that list between
 commands, set `MPLCONFIGDIR` to a folder.
@@ -121,9 +121,9 @@ def assign_looks(*rankings: Ranking) -> Looks:
         }
         for index, name in enumerate(names)
     }
-    looks |= {baseline: {"color": _BASELINE_COLOUR, "marker": "h", "linestyle": "-"}} if baseline else {}
+    looks |= {baseline: {"color": _BASELINE_COLOUR, "marker": "X", "linestyle": "-"}} if baseline else {}
     dotted = {"color": "#1c2026", "linestyle": ":"}
-    return looks | {name: dotted | {"marker": "*XP"[index % 3]} for index, name in enumerate(references)}
+    return looks | {name: dotted | {"marker": "*Ph"[index % 3]} for index, name in enumerate(references)}
 
 
 def new_axes(

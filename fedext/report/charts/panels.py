@@ -35,6 +35,8 @@ def chart(rankings: Mapping[str, Ranking]) -> Chart | None:
         axes.grid(axis="y")
         progress.draw_curves(axes, ranking, str(ranking.first.metric), "seconds", looks)
     canvas.add_legend(figure, looks)
-    caption = "Lines are medians of the runs. A dotted line is a target, and a marker on it shows when it was reached."
+    bands = ", and bands run from the worst run to the best" * any(axes.collections for axes in figure.axes)
+    caption = f"Lines are medians of the runs{bands}. "
+    caption += "A dotted line is a target, and a marker on it shows when it was reached."
     caption += f" The first {len(shown)} of {len(scored)} conditions are shown." * (len(shown) < len(scored))
     return Chart("conditions", "Progress under each condition", caption, figure)
