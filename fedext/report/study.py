@@ -155,4 +155,5 @@ def _worded(key: str, value: object, options: int) -> str:
     if key == NAMED:
         return str(value)
     text = Path(str(value)).name
-    return text if options == 1 and isinstance(value, str) else f"{key.replace('_', '-')} {text}"
+    is_word = isinstance(value, str) and not re.fullmatch(r"[\d.]+", text)  # a folder's name has numbers as text
+    return text if options == 1 and is_word else f"{key.replace('_', '-')} {text}"

@@ -75,7 +75,7 @@ def test_a_study_gets_a_page_for_each_condition_and_one_that_lists_them(study, t
     for condition, seconds in (("clients=2", 3), ("clients=10", 6)):
         (line,) = read_csv(out / condition / "summary.csv")
         assert float(line["time_to_target_s"]) == seconds
-        assert f"{condition} FedBuff reached 30.0% accuracy after {seconds} s" in index.words
+        assert f"{condition.replace('=', ' ')} FedBuff reached 30.0% accuracy after {seconds} s" in index.words
     assert len(list(tmp_path.rglob("report.html"))) == 3
 
 
