@@ -34,7 +34,8 @@ def calibrate(arguments: argparse.Namespace) -> None:
     output.print_table(measured.table())
     for remark in measured.remarks:
         print(remark)
-    print(f"Fleet: {out}\nTo compare strategies on it: fedext compare EXPERIMENT.toml --fleet {shlex.quote(str(out))}")
+    what = "--app FOLDER" if measured.is_of_app else "EXPERIMENT.toml"
+    print(f"Fleet: {out}\nTo compare strategies on it: fedext compare {what} --fleet {shlex.quote(str(out))}")
 
 
 def _counted(folder: Path, batch_size: int | None, remarks: list[str]) -> dict[str, float]:

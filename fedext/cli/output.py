@@ -1,6 +1,7 @@
 """The output folder, and the closing table."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from itertools import count
 from pathlib import Path
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 
@@ -62,15 +64,27 @@ def make_folder(out: Path | None) -> Path:
 
 
 def print_table(lines: Sequence[Mapping[str, str]]) -> None:
-    shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for index, heading in enumerate(lines[0]):
-        widest = min(max(len(text) for text in (*heading.split(), *(line[heading] for line in lines))), _WIDEST_CELL)
-        shown.add_column(
-            heading, justify="right" if index else "left", width=max(widest, min(len(heading), 8)), overflow="fold"
-        )
-    for line in lines:
-        shown.add_row(*map(printable, line.values()))
-    console().print(shown)
+    """Cells are wrapped between words to fit the terminal. If that is not enough, the table is wider."""
+    rows = [list(map(printable, line.values())) for line in lines]
+    widths, least = [], []
+    for heading, *cells in zip(lines[0], *rows, strict=True):
+        least.append(max(map(cell_len, " ".join([heading, *cells]).split()), default=1))
+        widths.append(max(least[-1], min(max(map(cell_len, cells)), _WIDEST_CELL), min(len(heading), 8)))
+
+    def laid_out() -> Table:
+        shown = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, (heading, width) in enumerate(zip(lines[0], widths, strict=True)):
+            shown.add_column(heading, justify="right" if index else "left", width=width, overflow="fold")
+        for row in rows:
+            shown.add_row(*row)
+        return shown
+
+    terminal = console()
+    gaps = terminal.measure(laid_out(), options=terminal.options.update_width(sys.maxsize)).maximum - sum(widths)
+    while sum(widths) + gaps > terminal.width and widths != least:
+        widths[max(range(len(widths)), key=lambda index: widths[index] - least[index])] -= 1
+    terminal.width = max(terminal.width, sum(widths) + gaps)
+    terminal.print(laid_out())
 
 
 @contextmanager

@@ -19,11 +19,12 @@ def as_json(status: Status) -> str:
     | `run`, `state` | The run's folder, and its state |
     | `detail` | The limit that was reached, or the error |
     | `strategy`, `version`, `updates`, `seconds` | The strategy's name, and how far the run has come |
-    | `metric`, `value` | The run's metric, and its latest value |
+    | `metric`, `value`, `scored_version` | The run's metric, its latest value, and the version that has that value |
     | `prometheus` | The URL of the metrics, while the server is up |
-    | `nodes` | For each: `name`, `state`, `device`, `fedext`, `updates`, `last_error` and `last_error_at` |
+    | `nodes` | Each: `name`, `state`, `device`, `fedext`, `updates`, `last_error`, `last_error_at`, `paused_seconds` |
 
     `seconds` and `last_error_at` count the run's own seconds, which stand still while it is stopped.
+    `paused_seconds` is what is left of a failing node's pause.
     """
     return json.dumps({"format": FORMAT_VERSION} | asdict(status), indent=2)
 
@@ -35,7 +36,8 @@ def as_text(status: Status) -> str:
         spent = f"{status.updates:,} updates in {format_seconds(status.seconds)}"
         lines.append(f"Version: {status.version} of {status.strategy}, from {spent}")
     if status.metric:
-        lines.append(f"Metric:  {status.metric} {format_metric(status.metric, status.value)}")
+        scored = "" if status.scored_version is None else f", at version {status.scored_version}"
+        lines.append(f"Metric:  {status.metric} {format_metric(status.metric, status.value)}{scored}")
     if status.prometheus:
         lines.append(f"Scrape:  {status.prometheus}")
     counts = Counter(node.state for node in status.nodes)
@@ -48,4 +50,5 @@ def as_text(status: Status) -> str:
 
 def _cells(node: NodeStatus) -> tuple[str, ...]:
     error = f"at {format_seconds(node.last_error_at or 0)}: {node.last_error}" if node.last_error else "-"
-    return node.name, node.state, node.device or "unknown", node.fedext or "unknown", f"{node.updates:,}", error
+    state = f"{node.state}, paused for {format_seconds(node.paused_seconds)}" if node.paused_seconds else node.state
+    return node.name, state, node.device or "unknown", node.fedext or "unknown", f"{node.updates:,}", error

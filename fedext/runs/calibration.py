@@ -1,14 +1,18 @@
 """`fedext calibrate FOLDER` turns a run's log into a [fleet file](docs/reference/fleets.md) of devices like its nodes.
 
-It writes `FOLDER/fleet.csv`, or `--out`, and replaces no file. Each node that finished a task gets a row, in order of
-name. That has its time per step, its overhead per task, the variation of both, its share of lost tasks, and its mean
-spells online and offline. The times are fitted to
+It writes `FOLDER/fleet.csv`, or `--out`, and replaces no file. Each node that finished a task gets a row. That has its
+time per step, its overhead per task, the variation of both, its share of lost tasks, and its mean spells online and
+offline. The times are fitted to
 
     a task's time = overhead + bytes / rate + steps * seconds per step
 
 The client's `compute-seconds` gives the last term. Means are used, since a node's mean time sets its share of the
 updates. Any strategy's run will do, but one whose step counts vary, such as FedCompass's, also shows the part of the
 computing that is fixed. The command names the nodes whose figures are rough, such as those with under five tasks.
+
+The rows are in order of name, but those of an app's run in order of `partition-id`, as `fedext compare --app` takes
+them. Only a warm node names its `partition-id`. If the rows' are not known to be 0, 1, 2 and so on, the command asks
+you to put the rows in order.
 
 Some predictions need further columns, which not every run can give.
 
@@ -45,6 +49,7 @@ _RATES = {"download": "down_mbps", "upload": "up_mbps"}
 class MeasuredFleet(NamedTuple):
     rows: list[dict[str, Any]]
     remarks: list[str]
+    is_of_app: bool = False
 
     def table(self) -> list[dict[str, str]]:
         return [
@@ -73,7 +78,9 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
     if not run.finished:
         raise SettingError(f"No node has finished a task in {folder}, so there is nothing to measure yet.")
     meter, nodes = WorkMeter(run.config), run.nodes_in_order()
-    tasks = {node: run.finished[node] for node in nodes if node in run.finished}
+    is_of_app = "dataset" not in run.label.task
+    in_order = _by_partition(run) if is_of_app else None
+    tasks = {node: run.finished[node] for node in in_order or nodes if node in run.finished}
     warm = {node: own for node, own in tasks.items() if run.is_warm(node)}
     rows = [_row(run, node, meter, with_link=bool(warm)) for node in tasks]
     samples = {node: [_samples(own, way) for way in _RATES] for node, own in tasks.items()}
@@ -98,7 +105,19 @@ def measure_fleet(folder: Path) -> MeasuredFleet:
         for doubt, some in doubts.items()
         if some
     ]
-    return MeasuredFleet(rows, remarks)
+    if is_of_app and not in_order:
+        remarks.append(
+            "The rows are in order of name, but 'fedext compare --app' takes the first for partition-id 0, the next "
+            "for 1, and so on. Put them into that order, with one row for each partition."
+        )
+    return MeasuredFleet(rows, remarks, is_of_app)
+
+
+def _by_partition(run: History) -> list[int] | None:
+    """Return the nodes that get a row, if those are of the partitions 0 to n - 1. A simulated node's id is that."""
+    node_of = {node if run.is_simulated else run.partitions.get(node): node for node in run.finished}
+    wanted = range(len(run.finished))
+    return [node_of[partition] for partition in wanted] if node_of.keys() == set(wanted) else None
 
 
 def _row(run: History, node: int, meter: WorkMeter, with_link: bool) -> dict[str, Any]:

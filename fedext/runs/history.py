@@ -79,6 +79,8 @@ class History:
     latest did. With `gone_since` and `working_since`, that is as of the end of the log. `updates_of` counts a node's
     updates in the model, and `versions_with` the versions that hold any of them. `devices` holds what a real node
     trains on and its fedext version, and `last_errors` the time and the text of its last fault, however long ago.
+    `failures_of` counts all of a node's failed tasks. `cold` holds the nodes that have finished none since they joined,
+    or the run began or resumed, and `partitions` the partition-ids that real nodes have named.
     """
 
     folder: Path
@@ -112,6 +114,10 @@ class History:
     devices: dict[int, tuple[str, str]] = field(default_factory=dict)
     gone_since: dict[int, float] = field(default_factory=dict)
     working_since: dict[int, float] = field(default_factory=dict)
+    paused_until: dict[int, float] = field(default_factory=dict)
+    failures_of: Counter[int] = field(default_factory=Counter)
+    cold: set[int] = field(default_factory=set)
+    partitions: dict[int, int] = field(default_factory=dict)
     versions: int = 0
     failures: int = 0
     dropped: int = 0

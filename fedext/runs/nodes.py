@@ -112,7 +112,7 @@ def health(run: History) -> Health | None:
             "Usual task": format_seconds(usual[node]) if node in usual else "-",
             "Step": format_seconds(step[node]) if node in step else "-",
             "Replies": f"{len(run.finished.get(node, ())):,}",
-            "Errors": f"{run.lost[node]:,}",
+            "Failures": f"{run.failures_of[node]:,}",
         }
         for node in sorted(state, key=lambda node: _WORST_FIRST.index(state[node]))[:_MAX_ROWS]
     ]
@@ -125,12 +125,12 @@ def health(run: History) -> Health | None:
 def states(run: History) -> dict[int, str]:
     """Return each node's state, as of the end of the log."""
     usual, step = _paces(run)
-    typical = statistics.median_low(usual.values()) if usual else None
+    typical = statistics.median_low(usual.values()) if usual else 0.0
     slow = _outliers(usual) | _outliers(step)
-    return {
-        node: _trouble(run, node, usual.get(node) or typical) or ("slow" if node in slow else "ok")
-        for node in run.nodes_in_order()
-    }
+    # A first task also loads the app and the data, which may take a hundred times as long as the training.
+    first = max((task.seconds for tasks in run.finished.values() for task in tasks if task.is_cold), default=0.0)
+    expected = {node: max(usual.get(node) or typical, first * (node in run.cold)) for node in run.nodes_in_order()}
+    return {node: _trouble(run, node, own) or ("slow" if node in slow else "ok") for node, own in expected.items()}
 
 
 def _paces(run: History) -> tuple[dict[int, float], dict[int, float]]:
@@ -149,7 +149,7 @@ def _outliers(seconds: dict[int, float]) -> set[int]:
     return {node for node, own in seconds.items() if own >= limit}
 
 
-def _trouble(run: History, node: int, expected: float | None) -> str | None:
+def _trouble(run: History, node: int, expected: float) -> str | None:
     if node in run.gone_since:
         return "gone"
     if node in run.failing:
@@ -161,7 +161,12 @@ def _trouble(run: History, node: int, expected: float | None) -> str | None:
 
 
 def _doing(run: History, node: int) -> str:
-    for what, since in (("offline", run.gone_since), ("working", run.working_since)):
-        if node in since and not (what == "working" and node in run.failing):
-            return f"{what} for {format_seconds(run.seconds - since[node])}"
-    return run.failing.get(node, "idle")
+    if node in run.gone_since:
+        return f"offline for {format_seconds(run.seconds - run.gone_since[node])}"
+    if node in run.failing:
+        return run.failing[node]
+    if run.is_complete:
+        return "done"
+    return (
+        f"working for {format_seconds(run.seconds - run.working_since[node])}" if node in run.working_since else "idle"
+    )

@@ -48,6 +48,7 @@ class Reader:
         self._dispatches: dict[int, Mapping[str, Any]] = {}  # by node, while it has the task
         self._training = TrainingScores()
         self._warm: set[int] = set()
+        self._resumed_at = 0.0
 
     def read(self, event: Mapping[str, Any]) -> None:
         history, time = self._history, event["time"]
@@ -63,18 +64,24 @@ class Reader:
                 self._tasks[event["task"]] = (event["node"], len(spans))
                 self._open.add(event["task"])
                 self._dispatches[event["node"]] = event
+                history.paused_until.pop(event["node"], None)
                 spans.append(Span(time, time, Activity.WORKING))
                 if not (note := event.get("note", {})).get("probe"):
                     _keep_numbers(history.task_notes, {"steps": event["steps"]} | note, event)
             case "arrival" | "failure" | "reject" | "late" as kind:
                 history.bytes_up += event["bytes"]
-                history.failures += kind in ("failure", "reject")
+                if kind in ("failure", "reject"):
+                    history.failures += 1
+                    history.failures_of[event["node"]] += 1
                 self._change(event["task"], end=time, **{} if kind == "arrival" else {"activity": Activity.WASTED})
                 self._note_end(event)
                 if "detail" in event and event["reason"] not in ("offline", "deadline"):
                     history.last_errors[event["node"]] = (time, event["detail"])
             case "device":
                 history.devices[event["node"]] = (event["device"], event["fedext"])
+                history.partitions |= {event["node"]: event["partition"]} if "partition" in event else {}
+            case "pause":
+                history.paused_until[event["node"]] = time + event["seconds"]
             case "drop":
                 history.dropped += 1
                 self._change(event["task"], activity=Activity.WASTED)
@@ -99,11 +106,15 @@ class Reader:
                 self._extend(history.worst_scores, {**event, "metrics": _worst_tenth(event["by_node"], history.label)})
             case "resume":
                 self._warm.clear()
+                self._resumed_at = time  # when the tasks in flight are sent again
+                history.paused_until.clear()
             case "leave":
                 self._warm.discard(event["node"])
                 history.gone_since[event["node"]] = time
             case "join":
                 history.names |= {event["node"]: event["name"]} if "name" in event else {}
+                if not history.is_simulated:
+                    history.paused_until.pop(event["node"], None)
                 left_at = history.gone_since.pop(event["node"], 0.0)
                 history.spans[event["node"]].append(Span(left_at, time, Activity.OFFLINE))
             case "end":
@@ -112,7 +123,9 @@ class Reader:
 
     def finish(self) -> None:
         end = self._history.seconds
-        self._history.working_since = {node: event["time"] for node, event in self._dispatches.items()}
+        sent = self._dispatches.items()
+        self._history.working_since = {node: max(event["time"], self._resumed_at) for node, event in sent}
+        self._history.cold = self._history.spans.keys() - self._warm
         for task in list(self._open):
             self._change(task, end=end)
         for node, left_at in self._history.gone_since.items():

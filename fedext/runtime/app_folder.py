@@ -17,6 +17,8 @@ within a config's text keeps its first value. The run config and the code are no
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -24,6 +26,8 @@ from weakref import WeakKeyDictionary
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from fedext.core.errors import SettingError
+from fedext.runtime import orders
 from fedext.runtime.settings import RunSettings
 from fedext.store.files import read_json
 from fedext.store.folder import EVENTS_FILE, FORMAT_VERSION, RUN_FILE
@@ -42,14 +46,33 @@ def with_folder(settings: RunSettings, grid: Grid, is_private: bool) -> RunSetti
     """
     named = os.getenv(OUT_VARIABLE)
     if settings.out is not None:
-        is_inside = named and Path(settings.out).resolve().is_relative_to(Path(named).resolve())
-        return _resuming(settings, Path(settings.out), is_private) if is_inside else settings
+        return _resuming(settings, Path(settings.out), is_private) if _is_in_named_folder(settings) else settings
     if named == "" or not (base := Path(named) if named else _new_folder(grid)):
         return settings
     _starts[grid] = number = _starts.get(grid, 0) + 1
     folder = base.resolve() if number == 1 else base.resolve() / f"start-{number}"
     log.info("The run folder is %s. See it with: fedext report FOLDER", folder)
     return _resuming(settings, folder, is_private)
+
+
+@contextmanager
+def explaining_resume(settings: RunSettings, is_real: bool) -> Iterator[None]:
+    """Whoever is refused a resume may not have asked for one, and the variable was set in another terminal."""
+    try:
+        yield
+    except SettingError as error:
+        if not (is_real and settings.resume and _is_in_named_folder(settings)) or orders.is_deployed():
+            raise
+        raise SettingError(
+            f"{error} This is a resume because {OUT_VARIABLE} names that folder in the SuperLink's environment. For a "
+            f"new run, start the SuperLink with another {OUT_VARIABLE}, or with none."
+        ) from None
+
+
+def _is_in_named_folder(settings: RunSettings) -> bool:
+    if settings.out is None or not (named := os.getenv(OUT_VARIABLE)):
+        return False
+    return Path(settings.out).resolve().is_relative_to(Path(named).resolve())
 
 
 def _new_folder(grid: Grid) -> Path | None:

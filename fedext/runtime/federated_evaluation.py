@@ -91,8 +91,13 @@ class FederatedEvaluation(Resumable):
                     log.warning("Evaluations that fail are left out. The first was on node %d: %s", node, problem)
         return contents
 
-    def finish(self, patience: float) -> None:
-        """Evaluate the final model too."""
+    def finish(self, patience: float, running: int) -> None:
+        """Evaluate the final model too. `running` counts the tasks that nodes still have."""
+        if not self._awaited and self._progress.version > self._version:
+            self._start()
+        if self._awaited and is_real(self._clock):
+            first = f" First they finish the tasks that are still running: {running}." * bool(running)
+            log.info("Training has ended. Waiting for the nodes to evaluate the final model.%s", first)
         self._drain(patience)
         if self._progress.version > self._version:
             self._start()

@@ -85,7 +85,7 @@ class Ledger(Resumable):
         self._reported: set[Fault] = set()
         self._drops = (0, 0)  # a version, and the updates dropped since it was made
         self.last_failure = ""
-        self._devices: dict[int, dict[str, str]] = {}
+        self._devices: dict[int, dict[str, Any]] = {}
 
     def open(self, request: Message, version: int, note: Mapping[str, Any] | None = None) -> Task:
         config = records.config_of(request.content)
@@ -138,7 +138,7 @@ class Ledger(Resumable):
 
     def take_introduction(self, node: int, reply: Message) -> None:
         """Remove from a reply what a real node says of itself, and log that if it is news."""
-        if (facts := about.take(reply)) and facts != self._devices.get(node):
+        if (facts := about.take(reply)) and not facts.items() <= self._devices.get(node, {}).items():
             self._devices[node] = facts
             self._progress.log("device", node=node, **facts)
 

@@ -10,6 +10,7 @@ Invariants: a node holds at most one task; a task ends exactly once; no strategy
 import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias, get_args
@@ -26,7 +27,8 @@ from fedext.core.machine import Run
 from fedext.core.stored import Resumable
 from fedext.runtime import exchange, orders
 from fedext.runtime.alarms import Alarm, Alarms, Retry, TimeLimit, Unsent
-from fedext.runtime.clock import ClockedGrid, Replied, is_real
+from fedext.runtime.app_folder import explaining_resume
+from fedext.runtime.clock import ClockedGrid, Joined, Replied, is_real
 from fedext.runtime.exchange import BadReply, Flight
 from fedext.runtime.federated_evaluation import FederatedEvaluation
 from fedext.runtime.ledger import Fault, Ledger, Link, fault_of
@@ -92,12 +94,16 @@ class Loop(Resumable):
         # On real nodes no result hangs on the timeout, and it may prove too short.
         free = [*self._settings.marked("free"), *["timeout"] * is_real(self._clock)]
         may_change_rates = is_real(self._clock) and orders.may_change_rates()
-        is_resumed = self._settings.resume and self._checkpoints and self._checkpoints.load(free, may_change_rates)
-        with self._progress as progress:
+        with ExitStack() as stack:
+            with explaining_resume(self._settings, is_real(self._clock)):
+                checkpoints = self._checkpoints if self._settings.resume else None
+                is_resumed = checkpoints and checkpoints.load(free, may_change_rates)
+                progress = stack.enter_context(self._progress)
             if is_resumed:
                 self._resume()
             else:
                 self._begin()
+            self._warden.warn_if_swamped(self._strategy)
             try:
                 self._train()
             except orders.StopOrdered:
@@ -109,7 +115,7 @@ class Loop(Resumable):
                 self._tell(lambda _: self._strategy.on_end(self.run), [])
                 self._is_over()
             self._ledger.finish()
-            self.evaluation.finish(self._pool.patience)
+            self.evaluation.finish(self._pool.patience, len(self._flights) + len(self._given_up))
             progress.finish(self._stop_reason)
             self._pool.warn_if_few_contributed()
         return progress.result
@@ -181,9 +187,10 @@ class Loop(Resumable):
         `context.state` are restored, so the log and the model equal those of an unbroken run.
 
         **On real nodes**, time stands still while the server is down. Tasks in flight are sent again with the model
-        that they began from, and fail if their node is gone. The log gets a `resume` event. Its lines after the
-        checkpoint move to `undone.jsonl`, and their work is done again. `context.state` stays on the node, which loses
-        it with the Flower run unless the app has the mod [`DurableState`](docs/reference/clients.md).
+        that they began from, and fail if their node is gone. Paused nodes are tried at once. The log gets a
+        `resume` event. Its lines after the checkpoint move to `undone.jsonl`, and their work is done again.
+        `context.state` stays on the node, which loses it with the Flower run unless the app has the mod
+        [`DurableState`](docs/reference/clients.md).
 
         There are three exceptions. AsyPFL in lockstep shortens its periods to end at `num_rounds`, so a run that is
         extended from there differs from an unbroken one. FedADM's budget is an argument, so it cannot be extended. And
@@ -195,6 +202,8 @@ class Loop(Resumable):
         if is_real(self._clock):  # a simulation goes on as if it had never stopped
             self._progress.log("resume", version=self.run.version, tasks=[f.task.id for f in self._flights.values()])
             self._ledger.streak.forgive()  # whatever ended the run may have been mended
+            if self._backoff.forgive_all():
+                self._has_dispatched = False
             if self._checkpoints and self._checkpoints.changed_rates:
                 self._change_rates(self._checkpoints.changed_rates)
             if self.run.version == self._settings.num_rounds:
@@ -302,6 +311,8 @@ class Loop(Resumable):
             self._receive(event.message, event.time - self._progress.to_grid_time(0), event.queued)
         elif event is not None:
             self._pool.update(event)
+            if isinstance(event, Joined) and is_real(self._clock):
+                self._backoff.forgive(event.node)
         else:
             self._ring(self._alarms.pop())
 

@@ -18,6 +18,11 @@ def heed_stop() -> None:
         raise StopOrdered
 
 
+def is_deployed() -> bool:
+    """Only `fedext deploy` holds a run back."""
+    return HOLD_VARIABLE in os.environ
+
+
 def wait_while_held() -> None:
     give_up = time.monotonic() + _MAX_HOLD_SECONDS
     while os.path.lexists(os.getenv(HOLD_VARIABLE, "")) and time.monotonic() < give_up:

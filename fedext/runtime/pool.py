@@ -3,7 +3,8 @@
 - **`start`**: the run begins with these `nodes` online. `names` has what a SuperLink calls them, if anything.
 - **`join`**, **`leave`**: a `node` has come or gone. It has a `name` likewise.
 - **`pause`**: after so many `failures` in a row, a `node` gets no task for some `seconds`.
-- **`device`**: a real `node` has said which `device` it trains on, and which version of `fedext` it has.
+- **`device`**: a real `node` has said which `device` it trains on, and which version of `fedext` it has. If it
+  has named its `partition-id`, that is `partition`.
 """
 
 # This module knows which nodes are online and idle, which sit out for a while, and how long to wait for more.
@@ -23,6 +24,7 @@ from fedext.wire.flower import log
 
 _MAX_DOUBLINGS = 6
 _MAX_REAL_SECONDS = 600.0
+_NEWSWORTHY_GROWTH = 1.5  # of a node's pause, or one that stays broken would fill Flower's log
 _DEFAULT_PATIENCE_SECONDS = 3600.0
 # Simulated nodes can come and go for ever without the run getting any further.
 MAX_FRUITLESS_EVENTS = 100_000
@@ -174,7 +176,8 @@ class Backoff(Resumable):
     """A node whose tasks keep raising or being rejected is paused, from its second failure in a row.
 
     It pauses for 2, 4, ... 64 times as long as that task took, and in real time for at most 10 minutes. One success
-    ends this. It is not paused if all nodes fail, or if a round cannot open without it.
+    ends this. It is not paused if all nodes fail, or if a round cannot open without it. In real time, a node that
+    joins again is tried at once, and so are all nodes on a resume.
     """
 
     # Pauses have no unit of their own, so that a simulation with all durations doubled stays the same run.
@@ -185,9 +188,24 @@ class Backoff(Resumable):
         self._run, self._pool, self._alarms, self._progress, self._is_real = run, pool, alarms, progress, is_real
         self._failures: dict[int, int] = {}
         self._paused: set[int] = set()
+        self._announced: dict[int, float] = {}  # a node -> the seconds of the last pause that Flower's log was told of
 
     def succeeded(self, node: int) -> None:
         self._failures.pop(node, None)
+        self._announced.pop(node, None)
+
+    def forgive(self, node: int) -> None:
+        """The node may have been mended."""
+        self.succeeded(node)
+        if node in self._paused:
+            self.retry(node)
+
+    def forgive_all(self) -> bool:
+        """Say whether any pause has ended."""
+        had_paused = bool(self._paused)
+        for node in sorted(self._failures.keys() | self._paused):
+            self.forgive(node)
+        return had_paused
 
     def failed(self, node: int, task_seconds: float) -> None:
         failures = self._failures[node] = self._failures.get(node, 0) + 1
@@ -200,6 +218,15 @@ class Backoff(Resumable):
         self._pool.hold(node)
         self._alarms.set(self._run.now + seconds, Retry(node), name=f"retry {node}")
         self._progress.log("pause", node=node, failures=failures, seconds=seconds)
+        if self._is_real and seconds >= _NEWSWORTHY_GROWTH * self._announced.get(node, 0):
+            self._announced[node] = seconds
+            log.warning(
+                "Node %s has failed %d tasks in a row, so it is paused for up to %.3g s. Once it is mended, restart "
+                "it, and it is tried at once.",
+                self._progress.name_of(node),
+                failures,
+                seconds,
+            )
 
     def retry(self, node: int) -> None:
         self._paused.remove(node)

@@ -207,3 +207,8 @@ class Steered(SharedSettings, Machine[State], Strategy):
     def concurrency_for(self, online: int) -> int:
         """Return how many nodes train at once when this many are online."""
         return self.concurrency or max(1, int(online * self.fraction_train), self.min_train_nodes)
+
+    def _size(self, run: Run) -> int:
+        """Return how many updates make a version: a buffer, or else a round. FedBuff has a rule of its own."""
+        usual = getattr(self, "usual_size", run.seen)
+        return getattr(self, "buffer_size", None) or max(1, min(usual, run.concurrency))

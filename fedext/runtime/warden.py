@@ -1,6 +1,8 @@
 """Holds a run to its `Privacy`: who may still take part, what has been spent, and what would void it."""
 
+import math
 from collections import Counter
+from typing import Any
 
 from fedext.core import keys
 from fedext.core.errors import RunError, SettingError
@@ -8,7 +10,7 @@ from fedext.core.machine import Run
 from fedext.core.privacy import Privacy
 from fedext.core.stored import Resumable
 from fedext.runtime.pool import Pool
-from fedext.runtime.settings import RunSettings
+from fedext.runtime.settings import RunSettings, Steered
 from fedext.wire.flower import log
 
 
@@ -38,6 +40,23 @@ class Warden(Resumable):
     def epsilon(self) -> float | None:
         """Return what the busiest node has spent once the updates held are in a version."""
         return self._privacy.epsilon_after(self._most) if self._privacy else None
+
+    def warn_if_swamped(self, strategy: Steered[Any]) -> None:
+        """In n weights the noise has the length sqrt(n) * z * S / K, and a mean of clipped updates at most S."""
+        if (privacy := self._privacy) is None:
+            return
+        run, size = self._run, strategy._size(self._run)
+        weights = sum(array.size for name, array in run.model.items() if name not in run.layout.carried)
+        if (least := math.sqrt(weights) * privacy.noise_multiplier) > size:
+            log.warning(
+                "Privacy's noise will swamp the updates. With K = %d in a version, each weight gets noise of %.3g "
+                "(z * clip_norm / K), and over %s weights that is longer than any update until K is %d. Use a larger "
+                "buffer, more nodes or a larger epsilon.",
+                size,
+                privacy.noise_multiplier * privacy.clip_norm / size,
+                f"{weights:,}",
+                math.ceil(least),
+            )
 
     def charge(self, node: int) -> None:
         """The strategy has taken the node's update."""

@@ -1,10 +1,12 @@
-"""What a real node says of itself: the `device` that it trains on, and its version of `fedext`.
+"""What a real node says of itself: the `device` that it trains on, its version of `fedext`, and its `partition`.
 
-That is a record of a reply, or the end of an error's text. A server that knows of neither is not disturbed.
+That is a record of a reply, or without the partition the end of an error's text. A server that knows of neither is not
+disturbed.
 """
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from flwr.app import Error, Message
 
@@ -20,7 +22,15 @@ def as_postscript(facts: Mapping[str, str]) -> str:
     return f" [fedext {facts['fedext']} on {facts['device']}]"
 
 
-def take(reply: Message) -> dict[str, str] | None:
+def partition_in(node_config: Mapping[str, Any]) -> dict[str, int]:
+    return _if_partition(node_config.get("partition-id"))
+
+
+def _if_partition(value: object) -> dict[str, int]:
+    return {"partition": value} if type(value) is int and 0 <= value < 2**63 else {}
+
+
+def take(reply: Message) -> dict[str, Any] | None:
     """Remove it from a reply, and return it."""
     if reply.has_content():
         said = entries(reply.content).pop(RECORD, None)
@@ -28,4 +38,7 @@ def take(reply: Message) -> dict[str, str] | None:
         said, reply.error = found.groupdict(), Error(reply.error.code, reason.replace(found[0], ""))
     else:
         said = None
-    return None if said is None else {name: cause_in(said.get(name, ""), _LONGEST) for name in ("device", "fedext")}
+    if said is None:
+        return None
+    texts = {name: cause_in(said.get(name, ""), _LONGEST) for name in ("device", "fedext")}
+    return {**texts, **_if_partition(said.get("partition"))}

@@ -4,14 +4,19 @@ import errno
 import math
 
 import pytest
+from flwr.app import ConfigRecord
 
 from fedext import Fleet
 from fedext.cli import main
+from fedext.cli.output import print_table
 from fedext.fleet import Availability, Device, Variation
+from fedext.runs import label
 from fedext.runs.nodes import health
 from fedext.runs.reading import read_history
 from fedext.strategies import AsyPFL, FedBuff, FedCompass, FedOpt, TimelyFL
-from tests.helpers import client, play
+from fedext.wire import about
+from tests.fake_grid import ThreadGrid
+from tests.helpers import client, play, record
 from tests.strategies.contenders import CONFIG, MODEL, obedient
 
 FLEET = Fleet([Device(0.1, latency=2), Device(0.3, latency=1), Device(1.0, latency=3)])
@@ -187,3 +192,44 @@ def test_messages_too_small_to_time_leave_the_transfers_in_the_overhead(tmp_path
     (device,) = measured(tmp_path)
     assert (device.down_mbps, 2 * device.latency, device.startup_seconds) == (math.inf, 8, 5)
     assert "the overhead includes them" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("assemble_at_once")
+@pytest.mark.parametrize(
+    ("partitions", "task", "names", "is_remarked"),
+    [
+        ([2, 0, 1], {}, ["201", "302", "100"], False),
+        ([2, 0, 0], {}, ["100", "201", "302"], True),
+        ([3, 2, 1], {}, ["100", "201", "302"], True),
+        (["two", 0, 1], {}, ["100", "201", "302"], True),
+        ([2, 0, 1], {"dataset": "sites.csv"}, ["100", "201", "302"], False),
+    ],
+)
+def test_an_apps_rows_are_in_order_of_partition(tmp_path, capsys, partitions, task, names, is_remarked):
+    def train(call):
+        reply = call.reply()
+        reply.content[about.RECORD] = ConfigRecord({"device": "cpu", "fedext": "1", "partition": partitions[call.node]})
+        return reply
+
+    FedOpt().start(ThreadGrid(client(train), [100, 201, 302]), record({"w": [0.0]}), 1, out=tmp_path)
+    if task:
+        label.write(tmp_path, label.Label("fedavg", None, task))
+    assert main(["calibrate", str(tmp_path)]) == 0
+    assert [line.split(",")[0] for line in (tmp_path / "fleet.csv").read_text().splitlines()[1:]] == names
+    shown = capsys.readouterr().out
+    assert ("Put them into that order" in shown) is is_remarked
+    assert f"fedext compare {'EXPERIMENT.toml' if task else '--app FOLDER'} --fleet" in shown
+
+
+@pytest.mark.parametrize("columns", [20, 64, 80, 200])
+def test_a_table_splits_no_word_and_fits_where_it_can(monkeypatch, capsys, columns):
+    line = {"Node": "15200136255440451278", "Step": "0.162 s ±27%", "Mbit/s down, up": "-, -", "Start-up": "58.5 s"}
+    line |= {
+        "Now": "the file /a/path/of/well/over/28/letters is lost" if columns == 200 else "no data",
+        "Offline": "0%",
+    }
+    monkeypatch.setenv("COLUMNS", str(columns))
+    print_table([line])
+    shown = capsys.readouterr().out
+    assert sorted(shown.replace("─", "").split()) == sorted(" ".join([*line, *line.values()]).split())
+    assert max(map(len, shown.splitlines())) <= max(columns, 50 + 2 * 6)  # the longest words, and the gaps

@@ -2,8 +2,11 @@
 
 import shutil
 import ssl
+import subprocess
+import sys
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
@@ -23,7 +26,7 @@ BRIEF = Brief("digits", "iid", 2, 0, "linear", [1, 8, 8], 10)
 
 
 @pytest.fixture
-def lab(tmp_path):
+def lab(tmp_path, request):
     class Echo(BaseHTTPRequestHandler):
         def do_POST(self):
             reached.append(self.path)
@@ -36,7 +39,8 @@ def lab(tmp_path):
     reached, (folder, device, _) = [], create(tmp_path / "lab", "127.0.0.1", free_port(), ["pi", "other"])
     bundle, tls = ServerBundle.read(folder), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(bundle.certificate, bundle.key)
-    describe = Server(bundle, Submission(tmp_path, {}, tmp_path, needs={"task": BRIEF.to_json()}), print).describe
+    needs = {"task": getattr(request, "param", BRIEF).to_json()}
+    describe = Server(bundle, Submission(tmp_path, {}, tmp_path, needs=needs), print).describe
     with HTTPServer(("127.0.0.1", 0), Echo) as superlink:
         superlink.socket = tls.wrap_socket(superlink.socket, server_side=True)
         threading.Thread(target=superlink.serve_forever, args=(0.01,), daemon=True).start()
@@ -120,3 +124,45 @@ def test_a_node_without_its_data_does_not_join(lab, capsys, line, words):
 def test_a_server_that_is_not_there_is_a_fault(tmp_path, capsys):
     _, device = create(tmp_path, "127.0.0.1", free_port(), ["pi"])
     assert "does not answer" in check(device, capsys)[1]["server"]
+    assert "firewall lets port" in check(device, capsys)[1]["server"]
+
+
+def test_a_node_that_cannot_ask_the_server_warns_of_a_missing_file(tmp_path, capsys, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    _, device = create(tmp_path, "127.0.0.1", free_port(), ["pi"])
+    settings = (path := device / "node.toml").read_text().replace('"auto"', '"cpu"')
+    path.write_text(settings.replace('data = "partition"', 'data = "x.npz"'))
+    monkeypatch.setattr("fedext.deploy.node.supervisor.supernode", interrupt)
+    main(["deploy", "node", str(device)])
+    assert f"WARNING: This device's data, {device / 'x.npz'}, does not exist." in capsys.readouterr().out
+
+
+COLUMN = {"name": "heat", "mean": 0.0, "scale": 1.0, "gaps": False}
+ENCODING = {"version": 1, "label": {"name": "y", "classes": ["a", "b"]}, "columns": [COLUMN], "client_column": None}
+TABLE = Brief("all.csv", "iid", 2, 0, "linear", [1], 2, encoding=ENCODING)
+
+
+@pytest.mark.parametrize(
+    ("lab", "words"), [(TABLE, "is on a table"), (replace(BRIEF, clients=0), "has 0 partitions")], indirect=["lab"]
+)
+def test_a_node_without_a_share_of_the_data_does_not_join(lab, capsys, words):
+    (path := lab.device / "node.toml").write_text(path.read_text().replace('"auto"', '"cpu"'))
+    assert main(["deploy", "node", str(lab.device)]) == 2
+    assert [words in line for line in capsys.readouterr().err.splitlines()] == [True]
+
+
+@pytest.mark.parametrize("lab", [TABLE], indirect=True)
+@pytest.mark.parametrize(("heat", "grade"), [(1, "ok"), (11, "warning")])
+def test_a_doubt_about_the_data_grades_its_line(lab, capsys, heat, grade):
+    (lab.device / "own.csv").write_text("heat,y\n" + f"{heat},a\n{heat},b\n" * 10)
+    (path := lab.device / "node.toml").write_text(path.read_text().replace('data = "partition"', 'data = "own.csv"'))
+    status, _, shown = check(lab.device, capsys)
+    line = shown.splitlines()[-1]
+    assert (status, line.split()[:2], "lies 11 deviations" in line) == (0, [grade, "data"], heat == 11)
+
+
+def test_a_nodes_supervisor_loads_neither_pytorch_nor_flower():
+    code = "import sys, fedext.deploy.node.supervisor; sys.exit('torch' in sys.modules or 'flwr' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,10 +2,12 @@
 
 import gc
 import json
+import os
 import shutil
 import socket
 import sys
 from importlib import metadata
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +25,9 @@ from fedext.deploy.server.metrics import Metrics, exporting
 from fedext.deploy.server.status import write_note
 from fedext.deploy.server_app import Deployment
 from fedext.experiment.options.spec import Spec
+from fedext.runs.nodes import health
+from fedext.runs.reading import read_history
+from fedext.store.files import lock
 from fedext.store.folder import read_events
 from fedext.strategies import FedAsync, FedOpt
 from fedext.wire import about
@@ -95,6 +100,7 @@ def test_each_device_says_what_it_is_even_one_that_cannot_train(bundle, status, 
     error, *others = column(shown, "last_error")
     assert ("lost.npz" in error, "[fedext" in error, others) == (True, False, [None, None])
     assert [event["kind"] for event in events].count("device") == 2
+    assert read_history(out).partitions == {100: 0}
     assert status("--json", folder=out)["nodes"] == shown["nodes"][:2]
 
 
@@ -230,3 +236,53 @@ def test_metrics_stay_on_loopback_unless_a_host_is_named(bundle):
         path.write_text(f"{settings}prometheus = {value}\n")
         with pytest.raises(SettingError, match=r"server\.toml: prometheus must be"):
             ServerBundle.read(bundle.folder)
+
+
+def event(kind, time, node=None, **fields):
+    task = {"node": node, "version": 0, "task": node, "bytes": 8} | ({"steps": 1} if kind == "dispatch" else {})
+    return {"kind": kind, "time": time} | task | fields
+
+
+@pytest.fixture
+def running(tmp_path):
+    """Give a function that makes these events the log of a run that is going, and returns its folder."""
+
+    def running(*events):
+        log.write_text("".join(json.dumps(one) + "\n" for one in (event("start", 0, nodes=[1]), *events)))
+        os.utime(log, (2**32, 2**32))  # so that no time has passed since
+        return log.parent
+
+    FedAsync().start(NamedGrid(client(), [100]), MODEL, 1, out=tmp_path / "out")
+    with (log := tmp_path / "out" / "events.jsonl").open("a") as file:
+        assert lock(file)
+        yield running
+
+
+def test_a_pause_shows_until_the_node_joins_again(status, running):
+    failure = event("failure", 10, 1, reason="error", detail="no data")
+    events = [event("dispatch", 0, 1), failure, event("pause", 10, 1, seconds=60), event("join", 30, 2)]
+    assert column(status("--json", folder=running(*events)), "paused_seconds") == [40, None]
+    assert "failing, paused for 40 s" in status(folder=running(*events))
+    assert "paused" not in status(folder=running(*events, event("leave", 31, 1), event("join", 32, 1)))
+
+
+@pytest.mark.parametrize(("waited", "state"), [(59, "ok"), (61, "overdue")])
+def test_a_first_task_may_take_three_times_the_longest_first_task(status, running, waited, state):
+    times = [0, 20, 21, 22, 23]  # a first task of 20 s, and three of 1 s
+    events = [one for sent, end in pairwise(times) for one in (event("dispatch", sent, 1), event("arrival", end, 1))]
+    events += [event("dispatch", 23, 1), event("resume", 25), event("join", 25, 2), event("dispatch", 25, 2)]
+    folder = running(*events, event("evaluate", 25 + waited, metrics={}))
+    assert column(status("--json", folder=folder), "state") == [state] * 2
+
+
+def test_the_metric_comes_with_the_version_that_was_scored(status, running):
+    made = event("aggregate", 2, version=42, nodes=[1], staleness=[0])
+    folder = running(event("evaluate", 1, metrics={"accuracy": 0.5}), made)
+    assert [status("--json", folder=folder)[key] for key in ("version", "scored_version")] == [42, 0]
+    assert "accuracy 50.0%, at version 0" in status(folder=folder)
+
+
+def test_after_a_complete_run_no_node_is_working_and_an_outage_counts_as_a_failure(running):
+    outage = [event("leave", 1, 1), event("failure", 1, 1, reason="offline", detail="gone"), event("join", 2, 1)]
+    folder = running(event("dispatch", 0, 1), *outage, event("dispatch", 2, 1), event("end", 3, reason="num_rounds"))
+    assert [(line["Now"], line["Failures"]) for line in health(read_history(folder)).lines] == [("done", "1")]

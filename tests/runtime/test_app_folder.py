@@ -3,9 +3,11 @@
 import pytest
 from flwr.app import ConfigRecord
 
+from fedext.core.errors import SettingError
 from fedext.runtime.app_folder import OUT_VARIABLE
+from fedext.runtime.orders import HOLD_VARIABLE
 from fedext.store.folder import read_events
-from fedext.strategies import FedOpt, Privacy
+from fedext.strategies import FedAsync, FedOpt, Privacy
 from tests.fake_grid import ThreadGrid
 from tests.helpers import client, record
 
@@ -22,3 +24,17 @@ def test_it_logs_the_clients_metrics_unless_the_run_is_private(is_private, names
     strategy.start(grid, record({"w": [0.0]}), 1, train_config=config, out=out)
     logged = [event.get("metrics") for event in read_events(tmp_path) if event["kind"] == "arrival"]
     assert logged == [None if is_private else {"loss": 0.5}] * 2  # one round of two nodes
+
+
+@pytest.mark.parametrize("is_deployed", [False, True])
+@pytest.mark.parametrize("words", ["strategy was 'FedOpt'", "no checkpoint.zip"])
+def test_a_refused_resume_names_the_variable_that_asked_for_it(is_deployed, words, tmp_path, monkeypatch):
+    monkeypatch.setenv(OUT_VARIABLE, str(tmp_path))
+    if is_deployed:
+        monkeypatch.setenv(HOLD_VARIABLE, str(tmp_path / "hold"))
+    FedOpt().start(ThreadGrid(client(), [100]), record({"w": [0.0]}), 1)
+    if "checkpoint" in words:
+        (tmp_path / "checkpoint.zip").unlink()
+    with pytest.raises(SettingError, match=words) as refusal:
+        FedAsync().start(ThreadGrid(client(), [100]), record({"w": [0.0]}), 1)
+    assert ("FEDEXT_OUT" in str(refusal.value)) is not is_deployed

@@ -9,6 +9,7 @@ import pytest
 
 from fedext import Target
 from fedext.core.errors import RunError
+from fedext.runtime import orders, pool
 from fedext.runtime.realtime import courier, wall_clock
 from fedext.store.folder import read_events
 from fedext.strategies import FedBuff, FedOpt
@@ -174,3 +175,49 @@ def test_an_error_of_the_grid_during_a_resume_is_not_blamed_on_the_checkpoint(tm
     FedBuff(1).start(ThreadGrid(client(), [100]), MODEL, 1, out=tmp_path)
     with pytest.raises(ZeroDivisionError):
         FedBuff(1).start(FailsOnceAssembled(client(), [100]), MODEL, 2, out=tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("cure", ["restart", "resume"])
+def test_a_paused_node_is_tried_at_once_when_it_may_have_been_mended(cure, tmp_path, monkeypatch, caplog):
+    class Restarting(ThreadGrid):
+        def get_nodes(self):
+            return [SimpleNamespace(node_id=n, last_activated_at=sessions[n], name=f"pi{n}") for n in self.nodes]
+
+    def train(call):
+        if call.node == 1 and not is_mended.is_set():
+            raise OSError("no data")
+        return call.w + 1
+
+    def watch(event):
+        events.append(event)
+        if event["kind"] == "pause":
+            is_mended.set()
+            sessions[101] = "second"
+            if cure == "resume":
+                stop.touch()
+        elif (event["kind"], event.get("node")) == ("arrival", 101):
+            stop.touch()
+
+    failed = pool.Backoff.failed
+    monkeypatch.setattr(pool.Backoff, "failed", lambda self, node, _: failed(self, node, 1000.0))
+    monkeypatch.setenv(orders.STOP_VARIABLE, str(stop := tmp_path / "stop"))
+    sessions, events, is_mended = {100: "first", 101: "first"}, [], threading.Event()
+    options = {"max_seconds": PATIENCE, "out": tmp_path / "out", "resume": True, "on_event": watch}
+    for _ in range(1 + (cure == "resume")):
+        stop.unlink(missing_ok=True)
+        with pytest.raises(orders.StopOrdered):
+            FedBuff(1).start(Restarting(client(train), [100, 101]), MODEL, 10**9, **options)
+    assert [event["seconds"] for event in events if event["kind"] == "pause"] == [600]  # far beyond max_seconds
+    assert ("arrival", 101) in kinds(events, "arrival")
+    assert caplog.text.count("Node pi101 has failed 2 tasks in a row, so it is paused for up to 600 s.") == 1
+
+
+def test_the_log_says_that_the_final_evaluation_waits_for_a_running_task(caplog):
+    def train(call):
+        if call.node == 1:
+            wait_until(lambda: "Waiting for the nodes to evaluate the final model" in caplog.text)
+        return call.w + 1
+
+    caplog.set_level("INFO", "flwr")
+    run(FedBuff(1, fraction_evaluate=1.0), ThreadGrid(client(train), [100, 101]), 1)
+    assert caplog.text.count("the tasks that are still running: 1.") == 1

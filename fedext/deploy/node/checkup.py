@@ -10,17 +10,18 @@ It prints a line for each topic, graded `ok`, `warning` or `FAULT`, and exits wi
 | `versions` | Both sides have the same Flower and fedext. Flower 1.39 cannot talk to a later one |
 | `settings` | fedext reads every key of `[node-config]`. One that looks mistyped is a fault |
 | `CUDA` | A convolution runs on the GPU, if one is to be used |
-| `data` | The data and the model load, and fit the server's experiment |
+| `data` | The data and the model load, and fit the server's experiment. A doubt, as of a column's unit, is a warning |
 
 If the server runs an app of its own, the data is not checked, and a mistyped key is only a warning.
 """
 
+import logging
 import platform
 import socket
 import ssl
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import chdir
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -39,7 +40,10 @@ from fedext.deploy.node.findings import Finding, Grade
 _AHEAD_LIMIT, _BEHIND_LIMIT = 5.0, 305.0
 _NEAR_LIMIT = 0.4
 _CONNECT_SECONDS = 10.0
-_OTHER_SERVER = "Use the bundle that was made with that server's, and the host name that it was made for."
+_OTHER_SERVER = (
+    "Use a bundle that 'fedext deploy init' made for this server. In its node.toml, host must be the name that init "
+    "got as --host."
+)
 _NODE_KEYS = ("partition-id", "num-partitions", "device", "data", "data-dir", "code-dir", "model-dir", "state-dir")
 
 
@@ -66,10 +70,32 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
             unchecked = "its data is" if is_gpu(wanted) else "data and CUDA are"
             yield Finding("data", Grade.WARNING, f"The server runs an app of its own, so {unchecked} not checked.")
             return
-        with chdir(bundle.folder):
-            yield _check_data(bundle.node_config, contact.needs)
+        with chdir(bundle.folder), _collected_warnings() as doubts:
+            data = _check_data(bundle.node_config, contact.needs)
+        if doubts:
+            grade = Grade.WARNING if data.grade is Grade.OK else data.grade
+            data = Finding(data.topic, grade, " ".join([f"{data.text.removesuffix('.')}.", *dict.fromkeys(doubts)]))
+        yield data
     except ImportError as error:
         yield Finding("PyTorch", Grade.FAULT, f"It cannot be loaded ({error}). Install a build for this device.")
+
+
+@contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    """Keep fedext's warnings from the log."""
+    from fedext.wire.flower import log  # a node's supervisor would keep Flower in its memory for good
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING:
+            collected.append(record.getMessage())
+        return record.levelno != logging.WARNING
+
+    collected: list[str] = []
+    log.addFilter(is_shown)
+    try:
+        yield collected
+    finally:
+        log.removeFilter(is_shown)
 
 
 def check_settings(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Iterator[Finding]:
@@ -95,7 +121,10 @@ def ask_server(bundle: DeviceBundle) -> Contact:
             ahead = (asked + time.time()) / 2 - info["time"]
     except (httpx.HTTPError, ValueError, KeyError) as error:
         if "CERTIFICATE_VERIFY_FAILED" not in str(error):
-            text = f"The server at {where} does not answer ({error or type(error).__name__})."
+            text = (
+                f"The server at {where} does not answer ({str(error) or type(error).__name__}). Check that it is "
+                f"running, that its firewall lets port {bundle.port} in, and that host in node.toml is right."
+            )
             return Contact(False, [Finding("server", Grade.FAULT, text)])
         reason = str(error).partition("failed: ")[2].partition(" (_ssl")[0].rstrip(".")
         cure = "Set this device's clock." if "valid" in reason and "mismatch" not in reason else _OTHER_SERVER

@@ -32,6 +32,7 @@ from torch.utils.data import TensorDataset
 from fedext.core.errors import SettingError
 from fedext.deploy.brief import Brief
 from fedext.deploy.bundles import OWN_PARTITION
+from fedext.deploy.node.share import share_of
 from fedext.experiment.options.names import is_table
 from fedext.experiment.options.spec import Spec
 from fedext.experiment.setup.inputs import load_data
@@ -77,14 +78,7 @@ def load_node_data(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest
 
 
 def _own_partition(brief: Brief, node_config: Mapping[str, Any]) -> TrainAndTest:
-    index, folder = node_config.get("partition-id"), node_config.get("data-dir")
-    if is_table(brief.dataset) and folder is None:
-        raise SettingError('The experiment is on a table. Give this device its rows, in node.toml: data = "own.csv".')
-    if not isinstance(index, int) or not 0 <= index < brief.clients:
-        raise SettingError(
-            f"The experiment has {brief.clients} partitions, and this device's partition-id is {index}. Give it data "
-            "of its own, or start a run with more --clients."
-        )
+    index, folder = share_of(node_config, brief.dataset, brief.clients), node_config.get("data-dir")
     spec = Spec(dataset=brief.dataset, data_dir=None if folder is None else Path(folder), **brief.columns)
     if text := brief.encoding.get("text"):
         spec = replace(spec, model=brief.model, max_tokens=text["max_tokens"])

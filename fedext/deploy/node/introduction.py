@@ -1,4 +1,4 @@
-"""Tells the server what a device trains on, and which fedext it has."""
+"""Tells the server what a device trains on, which fedext it has, and its partition-id."""
 
 from importlib import metadata
 
@@ -25,7 +25,7 @@ def introduction_mod(message: Message, context: Context, call_next: CallNext) ->
         raise SettingError(f"{error}{about.as_postscript(_facts(context))}") from error
     context.state[about.RECORD] = MetricRecord({"tasks": count})
     if is_task and count.bit_count() == 1 and reply.has_content():
-        reply.content[about.RECORD] = ConfigRecord({**_facts(context)})
+        reply.content[about.RECORD] = ConfigRecord({**_facts(context), **about.partition_in(context.node_config)})
     return reply
 
 

@@ -1,14 +1,18 @@
 """`fedext deploy node` joins the server, and stays joined until it is interrupted.
 
 If the server is away, it waits, and if the SuperNode ends, it starts another after 5 s. It refuses to join where the
-check would find a fault in the certificate, the key, the clock, the versions, the settings or the GPU, and where the
-data's file is missing. It does not load the data before the first task, so run the check too.
+check would find a fault in the certificate, the key, the clock, the versions, the settings or the GPU, where the
+data's file is missing, and where `data = "partition"` names no share of the experiment's data. While the server is
+away, a missing file gets only a warning, since an app of your own may not need it. The node does not load the data
+before the first task, so run the check too.
 """
 
+import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
@@ -19,6 +23,7 @@ from fedext.deploy.control import flower_version, uses_grpc
 from fedext.deploy.node.accelerator import require_device
 from fedext.deploy.node.checkup import ask_server, check_settings
 from fedext.deploy.node.findings import Grade
+from fedext.deploy.node.share import share_of
 from fedext.deploy.processes import Child, flower_environment, free_port
 
 _RETRY_SECONDS = 5.0
@@ -43,7 +48,12 @@ def keep_running(bundle: DeviceBundle, say: Callable[[str], object]) -> None:
             require_device(bundle.node_config, contact.needs, say)
             if contact.needs:
                 _refuse_absent_data(bundle)
+                _refuse_absent_share(bundle.node_config, contact.needs)
             if not contact.is_reached:
+                try:
+                    _refuse_absent_data(bundle)
+                except SettingError as error:  # only the server can tell whether it is needed
+                    say(f"WARNING: {error} Otherwise every task of an experiment will fail.")
                 say(f"{contact.findings[0].text} Waiting for it.")
             with supernode(bundle, say) as child:
                 child.wait(None)
@@ -58,6 +68,12 @@ def _refuse_absent_data(bundle: DeviceBundle) -> None:
     path = bundle.folder / Path(source).expanduser()
     if source != OWN_PARTITION and ":" not in source and not path.exists():
         raise SettingError(f"This device's data, {path}, does not exist. Correct data in node.toml.")
+
+
+def _refuse_absent_share(node_config: Mapping[str, Any], needs: Mapping[str, Any]) -> None:
+    if node_config["data"] == OWN_PARTITION:
+        brief = json.loads(needs["task"])  # a Brief would load PyTorch
+        share_of(node_config, brief["dataset"], brief["clients"])
 
 
 def supernode(bundle: DeviceBundle, say: Callable[[str], object], folder: Path | None = None) -> Child:

@@ -34,10 +34,13 @@ class NodeStatus:
     | `connected` | It has joined a server that is still `waiting` |
     | `absent` | It has not joined this run, or the server that is `waiting` |
     | `gone` | It is offline. Flower notices a power cut after up to a minute |
-    | `failing` | Its latest task failed |
+    | `failing` | Its latest task failed. If it is paused for that, the time left is shown. Restart it to end that |
     | `overdue` | Its task has taken over three times its usual time, in a run that is not complete |
     | `slow` | Its usual task, or its step, takes at least twice the median of all nodes |
     | `ok` | All is well |
+
+    A node's first task after it joins, or after a resume, also loads the app. So that task is overdue only once it has
+    taken three times as long as the longest first task of any node, too.
 
     A node's last error stays after it has recovered. Its device and its version of fedext are unknown until its first
     reply to a task, and stay so if that fedext has no `deploy status`. Under an `--app` of your own, only a warm node
@@ -51,6 +54,7 @@ class NodeStatus:
     updates: int = 0
     last_error: str | None = None
     last_error_at: float | None = None
+    paused_seconds: float | None = None
 
 
 @dataclass
@@ -79,6 +83,7 @@ class Status:
     updates: int = 0
     metric: str | None = None
     value: float | None = None
+    scored_version: int | None = None
     prometheus: str | None = None
     nodes: list[NodeStatus] = field(default_factory=list)
 
@@ -140,6 +145,8 @@ def _of_run(run: History) -> Status:
         at, error = run.last_errors.get(node, (None, None))
         name = run.name_of(node)
         found[name] = NodeStatus(name, states[node], device or None, version, run.updates_of[node], error, at)
+        if run.is_running and states[node] == "failing" and (left := run.paused_until.get(node, 0) - run.seconds) > 0:
+            found[name].paused_seconds = left
     other_ends = {"running": "running", "interrupted": "stopped", "error": "failed", "unfinished": "killed"}
     return Status(
         run=str(run.folder),
@@ -151,5 +158,6 @@ def _of_run(run: History) -> Status:
         updates=len(run.staleness),
         metric=run.metric,
         value=run.final(run.metric),
+        scored_version=scores[-1].version if (scores := run.scores_of(run.metric)) else None,
         nodes=[found[name] for name in sorted(found, key=in_natural_order)],
     )

@@ -150,4 +150,5 @@ def _introduce(run: _Run, reply: Message, is_for_fedext: bool) -> None:
     seen = flower.entries(reply.content).pop(pipe.DEVICE, {})
     run.introduces_itself |= about.RECORD in reply.content
     if is_for_fedext and reply.metadata.message_type == MessageType.TRAIN and not run.introduces_itself:
-        reply.content[about.RECORD] = ConfigRecord({**seen, "fedext": _VERSION})
+        partition = about.partition_in(run.context.node_config)
+        reply.content[about.RECORD] = ConfigRecord({**seen, "fedext": _VERSION, **partition})

@@ -20,6 +20,7 @@ from typing import NoReturn
 
 from flwr.app import ConfigRecord, Context, Message, RecordDict
 
+from fedext.core.errors import SettingError
 from fedext.deploy.warm import pipe
 from fedext.wire import fleet_api, flower, records
 
@@ -48,7 +49,9 @@ def _answer(app: Callable[[Message, Context], Message], code: int, request: Mess
         if reply.has_content():
             reply.content = RecordDict({**reply.content, pipe.DEVICE: ConfigRecord({"device": _device_in_use()})})
     except Exception as error:
-        flower.log.error("The ClientApp has raised an exception.", exc_info=error)
+        # A refusal of ours says what to change, and the node logs that line.
+        if not isinstance(error, SettingError) or os.getenv("FEDEXT_TRACEBACK"):
+            flower.log.error("The ClientApp has raised an exception.", exc_info=error)
         reply = _error_reply(request, code, error)
     try:
         return pipe.frames_of(reply, context)
