@@ -21,12 +21,16 @@ def as_json(status: Status) -> str:
     | `strategy`, `version`, `updates`, `seconds` | The strategy's name, and how far the run has come |
     | `metric`, `value`, `scored_version` | The run's metric, its latest value, and the version that has that value |
     | `prometheus` | The URL of the metrics, while the server is up |
-    | `nodes` | Each: `name`, `state`, `device`, `fedext`, `updates`, `last_error`, `last_error_at`, `paused_seconds` |
+    | `nodes` | For each: `name`, `state`, `device`, `fedext`, `updates`, `last_error` and `last_error_at` |
 
     `seconds` and `last_error_at` count the run's own seconds, which stand still while it is stopped.
-    `paused_seconds` is what is left of a failing node's pause.
+    A node that is paused also has `paused_seconds`, which is what is left of its pause.
     """
-    return json.dumps({"format": FORMAT_VERSION} | asdict(status), indent=2)
+    fields = asdict(status)
+    for node in fields["nodes"]:
+        if node["paused_seconds"] is None:
+            del node["paused_seconds"]
+    return json.dumps({"format": FORMAT_VERSION} | fields, indent=2)
 
 
 def as_text(status: Status) -> str:

@@ -261,7 +261,7 @@ def running(tmp_path):
 def test_a_pause_shows_until_the_node_joins_again(status, running):
     failure = event("failure", 10, 1, reason="error", detail="no data")
     events = [event("dispatch", 0, 1), failure, event("pause", 10, 1, seconds=60), event("join", 30, 2)]
-    assert column(status("--json", folder=running(*events)), "paused_seconds") == [40, None]
+    assert [node.get("paused_seconds") for node in status("--json", folder=running(*events))["nodes"]] == [40, None]
     assert "failing, paused for 40 s" in status(folder=running(*events))
     assert "paused" not in status(folder=running(*events, event("leave", 31, 1), event("join", 32, 1)))
 
