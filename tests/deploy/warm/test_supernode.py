@@ -124,7 +124,7 @@ def test_with_our_strategies_a_model_takes_a_few_requests_and_a_hung_task_ends_a
 def test_a_numpy_client_is_served(run):
     steps, events = run("train(grid, model(5, 100_000), 3, kinds=('arrival', 'failure', 'device'))", NUMPY_CLIENT)
     assert (steps, [event["kind"] for event in events]) == ([3], ["device", *["arrival"] * 3])
-    assert events[0]["fedext"] == metadata.version("fedext")
+    assert (events[0]["fedext"], events[0]["partition"]) == (metadata.version("fedext"), 3)
 
 
 @pytest.mark.transport
