@@ -30,7 +30,8 @@ class Privacy:
     K is the size of the buffer, or for FedOpt the full size of a round. s is the [staleness
     weight](docs/algorithms/fedbuff.md#staleness-weights), where the strategy has one. z is `noise_multiplier`, the
     least that keeps within the budget. The noise in each weight is z * S / K, so a useful model needs a K in the
-    hundreds. It asks nothing of a client.
+    hundreds. A run warns at its start if K is below z times the root of the number of weights, since the noise is then
+    longer than any update. It asks nothing of a client.
 
     Examples
     --------
