@@ -10,8 +10,9 @@ r"""A report is a page, its figures and some tables, beside the run folders that
 | `curves.csv` | A row for each score of each run |
 | `per_client.csv` | Each client's scores in the last federated evaluation, if there was one |
 
-With all its columns, the LaTeX table is 6.5 inches wide in `\small`. Its notes wrap to its width. Greek letters,
-indices and usual signs such as ≤ are written as maths, and other letters beyond ASCII are left as they are.
+With all its columns, the LaTeX table is about 7 inches wide in `\small`, so in two columns it needs a `table*`. For a
+narrower one, take columns from `report-table.csv`. Its notes wrap to its width. Greek letters, indices and usual signs
+such as ≤ are written as maths, and other letters beyond ASCII are left as they are.
 """
 
 # The record has each file's checksum. While files change, it has both the old and the new, so whatever a kill leaves is

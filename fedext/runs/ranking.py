@@ -200,7 +200,7 @@ def _obstacle(standings: Sequence[Standing], is_one_task: bool) -> str | None:
     if not is_one_task:
         return "These runs differ in task, fleet or target, so they are not ranked."
     if not (first.label.target or first.label.metric):
-        return "No target was set, so the runs are not ranked."
+        return "No target was set, so the runs are not ranked. Give one as --target."
     if not all(standing.has_finished for standing in standings):
         return "Not every run has finished, so they are not ranked."
     if not _share_seeds(standings):

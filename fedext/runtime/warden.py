@@ -51,7 +51,7 @@ class Warden(Resumable):
             log.warning(
                 "Privacy's noise will swamp the updates. With K = %d in a version, each weight gets noise of %.3g "
                 "(z * clip_norm / K), and over %s weights that is longer than any update until K is %d. Use a larger "
-                "buffer, more nodes or a larger epsilon.",
+                "buffer_size, more nodes or a larger epsilon.",
                 size,
                 privacy.noise_multiplier * privacy.clip_norm / size,
                 f"{weights:,}",

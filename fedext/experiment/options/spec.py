@@ -235,7 +235,7 @@ class Spec:
     stop_at_target: bool = _length(switch, "", "end each run once it meets the target", default=False, with_app=False)
     evaluate_every: int | None = _length(
         whole(0), "N", "how many versions lie between the server's evaluations; with 0, it evaluates only at the end",
-        "evenly in time")
+        "`--evaluations` of them, spread over the run")
     evaluations: int | None = _length(
         whole(1), "N", "the most evaluations in a run, spread evenly, on the server and on the clients alike",
         "50; 400 on digits")
