@@ -16,7 +16,9 @@ def take(name, folder):
     """Each output must end as the page shows, but for its figures, which can differ on another processor."""
 
     def endings(page):
-        return [re.sub(r"[\d.]+", "0", text) for text in re.findall(r"^```text\n.*?(\S+)\n```", page, re.S | re.M)]
+        return [
+            re.sub(r"[\d.]+(e-\d+)?", "0", text) for text in re.findall(r"^```text\n.*?(\S+)\n```", page, re.S | re.M)
+        ]
 
     page = (TUTORIALS / name).read_text().replace("9092", str(quiet_port()))
     assert endings(follow(page, folder)) == endings(page) != []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from docs import options
+from docs import generate
 from fedext import Fleet
 from fedext.cli import main
 from fedext.strategies import Adam, FedBuff
@@ -94,5 +94,6 @@ def test_the_option_on_a_device(tmp_path):
     assert accuracies[0] > 0.5 > accuracies[1], "only the devices train, and fully smoothed labels teach nothing"
 
 
-def test_the_option_in_the_docs_table():
-    assert "| `--smoothing S` | Of the labels |  | is tuned |" in options.with_table(options.PAGE.read_text())
+def test_the_option_in_the_reference():
+    page = generate.filled(generate.DOCS / "reference" / "options.md")
+    assert "- **`--smoothing S`** Of the labels. A list is tuned.\n" in page

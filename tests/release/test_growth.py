@@ -32,7 +32,7 @@ GROWTH = [
     # An option is one declaration, and the line that uses it.
     (
         "experiment/options/spec.py",
-        '    batch_size: int | None = _training(whole(1), "N", "examples in a step", _BY_DATA)\n',
+        "    # fmt: off\n",
         '    smoothing: float = _training(float, "S", "of the labels", default=0.0, on_client=True)\n',
     ),
     (
@@ -55,7 +55,8 @@ def test_a_later_release_resumes_every_sample_and_its_option_works_everywhere(tm
         text = (tmp_path / "fedext" / name).read_text()
         assert text.count(line) == 1, line
         (tmp_path / "fedext" / name).write_text(text.replace(line, line + addition))
-    tests = [ROOT / "tests" / name for name in ("release/test_samples.py", "runtime/test_stored_formats.py")]
+    names = ("release/test_samples.py", "release/test_later_samples.py", "runtime/test_stored_formats.py")
+    tests = [ROOT / "tests" / name for name in names]
     arguments = [tmp_path, "-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'work'}", *tests]
     done = subprocess.run(
         [sys.executable, "-c", RUNNER, *arguments, ROOT / "tests/release/later_release.py"],

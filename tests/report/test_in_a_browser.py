@@ -90,5 +90,5 @@ def test_a_studys_page_leads_to_each_conditions(browser, tmp_path):
     pair(tmp_path / "split=a#1 %", level=0.3)
     assert main(["report", str(tmp_path)]) == 0
     show(browser, tmp_path / "report.html", 360)
-    browser.find_element("link text", "split=a#1 %").click()
+    browser.find_element("link text", "a#1 %").click()
     assert texts(browser, "h1")[0].startswith("With this seed, FedBuff reached 30.0% accuracy first")
