@@ -61,7 +61,8 @@ def for_repository(page: str) -> str:
         comment, level, name, options = found.groups("")
         shown = _package()[name.removeprefix("fedext.")]
         parts = [*_described(shown, level, "merge_init_into_class: false" not in options)]
-        parts = parts["show_root_heading: false" in options :]
+        if "show_root_heading: false" in options:
+            del parts[0]
         for member in re.findall(r"\w+", options.partition("[")[2].partition("]")[0]):
             parts += _described(shown[member], f"{level}#")
         return "\n".join([comment, "\n\n".join(parts), "<!-- end -->"])

@@ -209,6 +209,5 @@ class Steered(SharedSettings, Machine[State], Strategy):
         return self.concurrency or max(1, int(online * self.fraction_train), self.min_train_nodes)
 
     def _size(self, run: Run) -> int:
-        """Return how many updates make a version: a buffer, or else a round. FedBuff has a rule of its own."""
-        usual = getattr(self, "usual_size", run.seen)
-        return getattr(self, "buffer_size", None) or max(1, min(usual, run.concurrency))
+        """Return how many updates make a version: a `buffer_size` if the strategy has one, or else a round."""
+        return getattr(self, "buffer_size", None) or max(1, min(run.seen, run.concurrency))

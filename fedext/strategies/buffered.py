@@ -40,8 +40,11 @@ class BufferedStrategy(EventStrategy[State]):
     def on_update(self, run: Run, update: Update) -> Version | None:
         buffer = self.state.buffer = self.state.buffer or self.new_buffer()
         buffer.add(update)
-        if len(buffer) < (self.buffer_size or min(self.usual_size, run.concurrency)) or not buffer.is_ready:
+        if len(buffer) < self._size(run) or not buffer.is_ready:
             return None
         self.state.buffer = Buffer()
         buffer.seal(run.secret, len(buffer))
         return self.step(run, buffer)
+
+    def _size(self, run: Run) -> int:
+        return self.buffer_size or max(1, min(self.usual_size, run.concurrency))

@@ -15,13 +15,12 @@ It prints a line for each topic, graded `ok`, `warning` or `FAULT`, and exits wi
 If the server runs an app of its own, the data is not checked, and a mistyped key is only a warning.
 """
 
-import logging
 import platform
 import socket
 import ssl
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -70,7 +69,11 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
             unchecked = "its data is" if is_gpu(wanted) else "data and CUDA are"
             yield Finding("data", Grade.WARNING, f"The server runs an app of its own, so {unchecked} not checked.")
             return
-        with chdir(bundle.folder), _collected_warnings() as doubts:
+        # Not at the top, or a node's supervisor would keep Flower in its memory for good.
+        from fedext.experiment.study.live import only_our_warnings
+
+        doubts: list[str] = []
+        with chdir(bundle.folder), only_our_warnings(doubts.append):
             data = _check_data(bundle.node_config, contact.needs)
         if doubts:
             grade = Grade.WARNING if data.grade is Grade.OK else data.grade
@@ -78,24 +81,6 @@ def check_device(bundle: DeviceBundle) -> Iterator[Finding]:
         yield data
     except ImportError as error:
         yield Finding("PyTorch", Grade.FAULT, f"It cannot be loaded ({error}). Install a build for this device.")
-
-
-@contextmanager
-def _collected_warnings() -> Iterator[list[str]]:
-    """Keep fedext's warnings from the log."""
-    from fedext.wire.flower import log  # a node's supervisor would keep Flower in its memory for good
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        if record.levelno == logging.WARNING:
-            collected.append(record.getMessage())
-        return record.levelno != logging.WARNING
-
-    collected: list[str] = []
-    log.addFilter(is_shown)
-    try:
-        yield collected
-    finally:
-        log.removeFilter(is_shown)
 
 
 def check_settings(node_config: Mapping[str, Any], needs: Mapping[str, Any] | None) -> Iterator[Finding]:
