@@ -67,6 +67,15 @@ def test_a_strategys_docstring_has_its_equation_parameters_example_and_departure
     assert "Departures from the paper" in text
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["Adagrad", "Adam", "Hinge", "Median", "Momentum", "Oort", "Polynomial", "Privacy", "Resource", "TrimmedMean"],
+)
+def test_a_values_docstring_has_all_its_parameters(name):
+    kind = getattr(strategies, name)
+    assert inspect.signature(kind).parameters.keys() <= set(inspect.getdoc(kind).splitlines())
+
+
 def test_a_complete_strategy_takes_under_60_lines():
     assert len(blocks(ROOT / "docs/how-to/write-a-strategy.md", "python")[0].splitlines()) < 60
 

@@ -55,9 +55,10 @@ def test_three_sites_train_on_their_own_rows_and_the_model_answers(tmp_path):
     take("devices.md", tmp_path)
     (real,) = read_csv(tmp_path / "real/summary.csv")
     assert (real["versions"], real["failures"]) == ("60", "0")
+    assert float(real["final_accuracy"]) > 0.8, "guessing gives 0.63"
     rows = [len(read_csv(tmp_path / f"{site}.csv")) for site in ("east", "north", "west")]
     reported = {event["examples"] for event in read_events(tmp_path / "real") if event["kind"] == "arrival"}
-    assert reported <= {count - count // 5 for count in rows}
+    assert reported == {count - count // 5 for count in rows}
     right = [row["prediction"] == row["diagnosis"] for row in read_csv(tmp_path / "answers.csv")]
     assert len(right) == rows[-1]
     assert sum(right) > 0.85 * len(right), "guessing gives 0.63"
